@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from kvchat.errors import suggest as suggest
     from kvchat.events import Done as Done
     from kvchat.events import Event as Event
+    from kvchat.events import Explanation as Explanation
     from kvchat.events import OnProgress as OnProgress
     from kvchat.events import Progress as Progress
     from kvchat.events import Reasoning as Reasoning
@@ -76,7 +77,8 @@ _NAMES_BY_MODULE = {
     "engine": "Engine",
     "errors": "InputError KvchatError OutputError SetupError TurnError WindowError suggest",
     "events": (
-        "Done Event OnProgress Progress Reasoning Reply Started Text ToolFinished ToolStarted"
+        "Done Event Explanation OnProgress Progress Reasoning Reply Started Text "
+        "ToolFinished ToolStarted"
     ),
     "files": "decode_text parse_json read_json read_text",
     "images": "Image",

@@ -95,7 +95,7 @@ class Engine:
             adapter=adapter,
             owner=request.chat_id,
         )
-        reason = self._explainer.explain(
+        explanation = self._explainer.explain(
             request, as_tokens(prompt.ids), prompt.dropped_turns, lease
         )
 
@@ -144,7 +144,7 @@ class Engine:
                 completion_tokens=pen.count,
                 passes=max(stepper.passes - 1, 0),
                 cache=lease.kind,
-                cache_reason=reason,
+                explanation=explanation,
                 dropped_turns=prompt.dropped_turns,
                 ttft_ms=ttft_ms,
                 total_ms=(ended - began) * 1000,
@@ -166,7 +166,8 @@ class Engine:
         if not prompt.cuts or request.settings.overflow != "summarize":
             return prompt
         generate = partial(self._reply, cancel=cancel)
-        summary = yield from self._summaries.up_to(request, prompt.cuts, window, generate)
+        outline = self._fitter.outline(request, window)
+        summary = yield from self._summaries.up_to(request, outline, prompt.cuts, generate)
         return self._fitter.with_summary(request, window, prompt, summary)
 
     def cache_state(self) -> CacheState:

@@ -26,6 +26,20 @@ class Verification:
 
 
 @dataclass(frozen=True)
+class Explanation:
+    """Why no more of a prompt was reused."""
+
+    cause: str
+    missed: bool = True
+    """False where a turn had only its own new tokens to compute."""
+    quote: str = ""
+    """The text at the first differing token, which may come from another chat."""
+
+    def __str__(self) -> str:
+        return f"{self.cause}, {self.quote}" if self.quote else self.cause
+
+
+@dataclass(frozen=True)
 class Reply:
     """A finished reply. A figure is None only where a remote server doesn't report it."""
 
@@ -39,13 +53,17 @@ class Reply:
     completion_tokens: int | None = None
     passes: int | None = None
     cache: CacheKind | None = None
-    cache_reason: str | None = None
+    explanation: Explanation | None = None
     dropped_turns: int | None = None
     ttft_ms: float = 0.0
     total_ms: float = 0.0
     prompt_ids: tuple[int, ...] | None = field(default=None, repr=False)
     completion_ids: tuple[int, ...] | None = field(default=None, repr=False)
     verification: Verification | None = None
+
+    @property
+    def cache_reason(self) -> str | None:
+        return str(self.explanation) if self.explanation else None
 
     @property
     def prefilled_tokens(self) -> int | None:

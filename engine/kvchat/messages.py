@@ -1,11 +1,15 @@
 """What a conversation is made of."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from kvchat.images import Image
 
 Role = Literal["system", "user", "assistant", "tool"]
+_MARKERS = re.compile(
+    r"(\n\[clipped: (?P<count>\d[\d,]*) more characters])?(?P<own>\n\[clipped: .*])?\Z"
+)
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,13 @@ class Message:
 
 
 def clipped(result: str, kept: str) -> str:
-    """The start of a tool's result, marked if that isn't all of it."""
-    missing = len(result) - len(kept)
-    return f"{kept}\n[clipped: {missing:,} more characters]" if missing > 0 else result
+    """The start of a tool's result, marked if that isn't all of it.
+
+    What an earlier clip took off is counted in, and a tool's own marker stays.
+    """
+    marks = _MARKERS.search(result, max(len(result) - 200, 0))
+    assert marks, "the pattern matches at the end of any text"
+    if (missing := marks.start() - len(kept)) <= 0:
+        return result
+    missing += int((marks["count"] or "0").replace(",", ""))
+    return f"{kept}\n[clipped: {missing:,} more characters]{marks['own'] or ''}"

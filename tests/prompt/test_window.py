@@ -1,6 +1,9 @@
+import re
+
 import pytest
 
-from kvchat import Chat, Engine, InputError, WindowError
+from kvchat import Chat, Engine, InputError, Message, Request, ToolCall, WindowError
+from kvchat.prompt.window import Fitter
 
 
 def question_of(engine, tokens):
@@ -61,6 +64,39 @@ def test_a_long_tool_result_is_clipped_and_marked(scripted, results):
     assert "Fetch the report, please." in engine.prompts[1]
     assert call in engine.prompts[1]
     assert engine.prompts[1].count("[clipped: ") == results
+
+
+@pytest.mark.parametrize("own", ["", "\n[clipped: go on with first_line=9, of 20]"])
+def test_a_result_that_is_clipped_twice_says_all_that_is_missing(scripted, own):
+    def report():
+        return "word " * 20_000 + own
+
+    engine = scripted('<tool_call>[{"name": "report", "arguments": {}}]</tool_call>', "Done.")
+    Chat(engine, tools=[report], window=512).ask("Go")
+    kept = re.search(r"returned: ([word ]+)\n", engine.prompts[1])[1]
+    marker = f"[clipped: {100_000 - len(kept):,} more characters]"
+    assert f"{kept}\n{marker}{own}\n\n" in engine.prompts[1]
+
+
+def test_dropped_turns_are_measured_once_and_an_edit_gets_a_cold_runs_prompt(engine, monkeypatch):
+    messages = [Message(("user", "assistant")[n % 2], f"Item {n}.") for n in range(401)]
+    fitter, measured = Fitter(engine.template), []
+    fitter.fit(Request(tuple(messages[:-2])), 128)
+    size = fitter._size
+    monkeypatch.setattr(fitter, "_size", lambda one, most: measured.append(one) or size(one, most))
+    longer = Request(tuple(messages))
+    assert fitter.fit(longer, 128) == Fitter(engine.template).fit(longer, 128)
+    assert measured == messages[-2:]
+    edited = Request((Message("user", "word " * 30), *messages[1:]))
+    for window in (128, 256):
+        assert fitter.fit(edited, window) == Fitter(engine.template).fit(edited, window)
+
+
+def test_long_tool_arguments_count_towards_where_a_chat_is_cut(engine):
+    call = Message("assistant", tool_calls=(ToolCall("write", {"text": "word " * 100}),))
+    turn = (Message("user", "Go"), call, Message("tool", "ok"), Message("assistant", "Done."))
+    prompt = Fitter(engine.template).fit(Request((*turn * 10, Message("user", "And?"))), 1024)
+    assert 5 <= prompt.dropped_turns <= 8
 
 
 def test_a_huge_context_gets_a_bounded_window_and_shows_its_size(tiny):

@@ -41,6 +41,8 @@ def fault(response, status):
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema must be"),
         ({"response_format": {"type": "json_object"}, "kvchat": {"regex": "a"}}, "only one of"),
         ({"kvchat": {"version": 2}}, "kvchat.version"),
+        ({"kvchat": {"raw": [5, -1]}}, "token ids go from 0 to 49,151"),
+        ({"kvchat": {"raw": [2**64]}}, "token ids go from 0 to 49,151"),
         ({"kvchat": {"regex": "("}}, "regex can't be used"),
         ({"kvchat": {"settings": {"window": 10**6}}}, "This server's window"),
         ({"kvchat": {"settings": {"cache_folder": "x"}}}, "no setting 'cache_folder'"),

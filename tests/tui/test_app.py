@@ -9,6 +9,7 @@ from kvchat import (
     ChatStore,
     Conversation,
     Done,
+    Explanation,
     Message,
     ModelInfo,
     Progress,
@@ -175,7 +176,7 @@ async def test_the_sidebar_searches_opens_renames_and_deletes():
 
 
 async def test_help_the_palette_and_the_cache_panel():
-    puppet = Puppet(cache="rewind", cache_reason="message 2 changed")
+    puppet = Puppet(cache="rewind", explanation=Explanation("message 2 changed"))
     async with running(puppet) as ui:
         await ui.send("one")
         puppet.figures["dropped_turns"] = 1

@@ -144,7 +144,7 @@ class Chat:
             self._keep(turn)
             raise
         if isinstance(constraint, Typed) and reply.finish != "cancelled":
-            reply = replace(reply, value=constraint.parse(reply.text))
+            reply = replace(reply, value=constraint.parse(turn[-1].content))
         self._keep(turn)
         if reply.tool_calls:
             reply = replace(reply, total_ms=(perf_counter() - began) * 1000)
@@ -253,7 +253,7 @@ def _total(rounds: list[Reply]) -> Reply:
         reasoning="\n\n".join(reply.reasoning for reply in rounds if reply.reasoning),
         tool_calls=tuple(call for reply in rounds for call in reply.tool_calls),
         cache=first.cache,
-        cache_reason=first.cache_reason,
+        explanation=first.explanation,
         ttft_ms=first.ttft_ms,
         verification=min(checks, key=lambda check: check.ok, default=None),
         **sums,

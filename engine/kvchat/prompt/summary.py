@@ -7,7 +7,8 @@ from hashlib import blake2b
 
 from kvchat.events import Event, Progress, final_reply
 from kvchat.messages import Message
-from kvchat.prompt.window import split_turns, summarized, summary_tokens
+from kvchat.prompt.outline import Cuts, Outline
+from kvchat.prompt.window import summarized, summary_tokens
 from kvchat.request import Request
 
 _REMEMBERED = 1024
@@ -23,30 +24,35 @@ class Summaries:
 
     def __init__(self) -> None:
         self._known: OrderedDict[bytes, str] = OrderedDict()
+        self._latest: tuple[object, str] = (None, "")
+        """What the last summary covers, and its text. It holds until the cut moves."""
 
     def up_to(
         self,
         request: Request,
-        cuts: tuple[int, ...],
-        window: int,
+        outline: Outline,
+        cuts: Cuts,
         generate: Callable[[Request], Iterator[Event]],
     ) -> Generator[Progress, None, str]:
-        head, turns = split_turns(request.messages)
+        head, window = outline.head, outline.window
+        covered = (window, cuts, head, outline.turns(0, cuts[-1]))
+        if covered == self._latest[0]:
+            return self._latest[1]
         summary = ""
         for done, (start, stop) in enumerate(zip((0, *cuts), cuts, strict=False)):
-            leaving = [message for turn in turns[start:stop] for message in turn]
-            messages = (*summarized(head, summary), *leaving, _QUESTION)
+            messages = (*summarized(head, summary), *outline.turns(start, stop), _QUESTION)
             key = blake2b(repr((window, messages)).encode()).digest()
             if key not in self._known:
                 yield Progress("summarize", done, len(cuts))
                 reply = final_reply(generate(_asking(request, messages, window)))
                 if reply.finish == "cancelled":
-                    break
+                    return summary
                 self._known[key] = reply.text.strip()
             self._known.move_to_end(key)
             summary = self._known[key]
             while len(self._known) > max(_REMEMBERED, len(cuts)):
                 self._known.popitem(last=False)
+        self._latest = covered, summary
         return summary
 
 

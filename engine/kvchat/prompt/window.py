@@ -1,16 +1,15 @@
 """Fits a conversation into the window by leaving out its oldest turns.
 
 What is left out depends on the request alone, never on earlier ones, so a warm run and a cold
-one see the same prompt. Cuts lie on a coarse grid, so the same cut holds for many turns and
-the cache survives between them.
+one see the same prompt.
 """
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
 
 from kvchat.errors import InputError, WindowError
 from kvchat.messages import Message, clipped
+from kvchat.prompt.outline import Cuts, Outline, dropped
 from kvchat.prompt.pictures import encode_with_images
 from kvchat.prompt.template import Template, with_system_text
 from kvchat.request import Request
@@ -24,31 +23,19 @@ _SMALLEST_RESULT = 8
 @dataclass(frozen=True)
 class Prompt:
     ids: list[int]
-    cuts: tuple[int, ...] = ()
-    """The turn numbers at which the conversation was cut on its way here, the present one last."""
+    cuts: Cuts = ()
     opens_thinking: bool = False
 
     @property
     def dropped_turns(self) -> int:
-        return self.cuts[-1] if self.cuts else 0
-
-
-def split_turns(messages: tuple[Message, ...]) -> tuple[list[Message], list[list[Message]]]:
-    """The leading system text, and the turns: each a question with all that answers it."""
-    head: list[Message] = []
-    turns: list[list[Message]] = []
-    for message in messages:
-        if message.role == "user" or (not turns and message.role != "system"):
-            turns.append([])
-        (turns[-1] if turns else head).append(message)
-    return head, turns
+        return dropped(self.cuts)
 
 
 def summary_tokens(window: int) -> int:
     return min(window // 8, 400)
 
 
-def summarized(head: list[Message], summary: str) -> list[Message]:
+def summarized(head: Sequence[Message], summary: str) -> Sequence[Message]:
     text = f"Summary of the conversation so far: {summary}"
     return with_system_text(head, text) if summary else head
 
@@ -58,57 +45,45 @@ class Fitter:
         self._template = template
         self._vocabulary = template.vocabulary
         self._sizes: dict[int, int] = {}
+        self._latest = Outline(0)
 
     def fit(self, request: Request, window: int) -> Prompt:
         """The longest allowed prompt that leaves room for a reply. Raises WindowError."""
         if request.raw is not None:
             return self._checked(self._raw(request.raw, window), window)
         if request.settings.overflow == "error":
-            return self._checked(self._encode(request, list(request.messages), window), window)
-        head, turns = split_turns(request.messages)
+            return self._checked(self._encode(request, request.messages, window), window)
+        outline = self.outline(request, window)
         room = window - min(request.settings.max_tokens or window // 4, window // 2)
         spare = summary_tokens(window) + 12 if request.settings.overflow == "summarize" else 0
-        for cuts in self._candidates(turns, window):
-            prompt = self._encode(request, self._kept(head, turns, cuts, window), window)
+        for cuts in outline.candidates():
+            turns = outline.turns(dropped(cuts))
+            prompt = self._encode(request, self._kept(outline.head, turns, window // 3), window)
             if len(prompt.ids) <= room - (spare if cuts else 0):
                 return replace(prompt, cuts=cuts)
         # The last turn alone is too long. Only its tools' results may give way.
         limit = window // 4
-        while len(prompt.ids) > room and limit > _SMALLEST_RESULT and turns and len(turns[-1]) > 1:
+        while len(prompt.ids) > room and limit > _SMALLEST_RESULT and len(turns) > 1:
             limit //= 2
-            last = [self._clipped(message, limit) for message in turns[-1]]
-            prompt = self._encode(request, head + last, window)
+            prompt = self._encode(request, self._kept(outline.head, turns, limit), window)
         return self._checked(replace(prompt, cuts=cuts), window)
 
     def with_summary(self, request: Request, window: int, bare: Prompt, summary: str) -> Prompt:
         """The same cut with a summary of what went, unless even that doesn't fit."""
-        head, turns = split_turns(request.messages)
-        kept = self._kept(summarized(head, summary), turns, bare.cuts, window)
-        prompt = self._encode(request, kept, window)
+        outline = self.outline(request, window)
+        head, turns = summarized(outline.head, summary), outline.turns(bare.dropped_turns)
+        prompt = self._encode(request, self._kept(head, turns, window // 3), window)
         return replace(prompt, cuts=bare.cuts) if len(prompt.ids) < window * 7 // 8 else bare
 
-    def _candidates(self, turns: list[list[Message]], window: int) -> Iterator[tuple[int, ...]]:
-        """Each way to cut that might fit, from the mildest to keeping only the last turn."""
-        sizes = (sum(self._size(message, window) for message in turn) for turn in turns)
-        offsets = [0, *accumulate(sizes)]
-        step = window // 3
-        marks = pairwise(offset // step for offset in offsets[:-1])
-        grid = [turn for turn, (before, after) in enumerate(marks, 1) if after > before]
-        passed = max(grid, default=0)
-        for count, cut in enumerate([0, *grid]):
-            if offsets[-1] - offsets[cut] <= window or cut == passed:
-                yield tuple(grid[:count])
-        if passed < len(turns) - 1:
-            yield (*grid, len(turns) - 1)
+    def outline(self, request: Request, window: int) -> Outline:
+        self._latest = self._latest.of(request.messages, window, self._size)
+        return self._latest
 
-    def _kept(
-        self, head: list[Message], turns: list[list[Message]], cuts: tuple[int, ...], window: int
-    ) -> list[Message]:
-        kept = turns[cuts[-1] :] if cuts else turns
-        return head + [self._clipped(message, window // 3) for turn in kept for message in turn]
+    def _kept(self, head: Sequence[Message], turns: Sequence[Message], limit: int) -> list[Message]:
+        return [*head, *(self._clipped(message, limit) for message in turns)]
 
     def _size(self, message: Message, window: int) -> int:
-        text = message.text
+        text = _text_of(message)
         if len(text) > window * _MAX_CHARACTERS_PER_TOKEN:
             return window // 3 if message.role == "tool" else window
         if (key := hash(text)) not in self._sizes:
@@ -132,8 +107,8 @@ class Fitter:
     def _plain(self, text: str) -> list[int]:
         return self._vocabulary.encode(self._vocabulary.escape(text))
 
-    def _encode(self, request: Request, messages: list[Message], window: int) -> Prompt:
-        _refuse_hopeless(sum(len(message.content) for message in messages), window)
+    def _encode(self, request: Request, messages: Sequence[Message], window: int) -> Prompt:
+        _refuse_hopeless(sum(len(_text_of(message)) for message in messages), window)
         text = self._template.render(request, messages)
         thinking = self._template.thinking
         opens = thinking is not None and text.rstrip().endswith(thinking.openers)
@@ -144,6 +119,9 @@ class Fitter:
 
     def _raw(self, raw: str | tuple[int, ...], window: int) -> Prompt:
         if not isinstance(raw, str):
+            size = self._vocabulary.size
+            if min(raw) < 0 or max(raw) >= size:
+                raise InputError(f"This model's token ids go from 0 to {size - 1:,}.")
             return Prompt(list(raw))
         _refuse_hopeless(len(raw), window)
         text = raw.encode(errors="replace").decode()
@@ -158,6 +136,11 @@ class Fitter:
                 f"most {window - 1:,} and a reply. Shorten it, or set a larger window."
             )
         return prompt
+
+
+def _text_of(message: Message) -> str:
+    """About what a template writes of it. Most leave old thinking out."""
+    return message.text + "".join(f"{call.name} {call.arguments}" for call in message.tool_calls)
 
 
 def _refuse_hopeless(characters: int, window: int) -> None:

@@ -33,7 +33,7 @@ _FIGURES = {
     "finish",
     "passes",
     "cache",
-    "cache_reason",
+    "explanation",
     "dropped_turns",
     "prompt_ids",
     "completion_ids",

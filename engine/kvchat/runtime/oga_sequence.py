@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kvchat.errors import TurnError
+from kvchat.errors import InputError, TurnError
 from kvchat.models import control_names as names
 from kvchat.models.profile import Profile
 from kvchat.runtime.base import KV, Abilities, Adapter, Logits, Sequence
@@ -58,7 +58,7 @@ class OgaSequence(Sequence):
         # OGA takes any id, and reads outside its tables for a bad one.
         words = with_placeholders(tokens) if self._table else tokens
         if min(words) < 0 or max(words) >= self._profile.vocabulary:
-            raise TurnError("The prompt has a token that this model's vocabulary lacks.")
+            raise InputError("The prompt has a token that this model's vocabulary lacks.")
         if self._table:
             tokens = self._table.stage(tokens)
         # Rewinding twice in a row, or reading logits after a rewind, corrupts the cache.

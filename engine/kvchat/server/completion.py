@@ -1,7 +1,6 @@
 """A reply as OpenAI writes it: whole, or as server-sent events."""
 
 import json
-import re
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 from time import time
@@ -76,9 +75,9 @@ class Completion:
     def _figures(self, reply: Reply) -> Json:
         if not self._order.with_extras:
             return {}
-        # The reason goes on to quote the closest cached prompt, which may be another client's.
-        reason = re.sub(r"(at token [\d,]*\d).*", r"\1", reply.cache_reason or "", flags=re.DOTALL)
-        return {extension.NAME: extension.figures(replace(reply, cache_reason=reason))}
+        # The quote is of the closest cached prompt, which may be another client's.
+        unquoted = reply.explanation and replace(reply.explanation, quote="")
+        return {extension.NAME: extension.figures(replace(reply, explanation=unquoted))}
 
 
 def _finish(reply: Reply) -> str:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from kvchat import CacheState, Reply, ToolCall, Turn
+from kvchat import CacheState, ToolCall, Turn
 
 _ENDINGS = {"length": "cut short", "closed": "closed early to fit", "cancelled": "stopped"}
 
@@ -45,8 +45,8 @@ def last_miss(turns: Sequence[Turn]) -> str:
     """The latest turn that had to compute more than its own new tokens, and why."""
     for index in reversed(range(len(turns))):
         reply = turns[index].figures
-        if reply and reply.cache_reason and not _is_hit(reply):
-            return f"Turn {index + 1}: {reply.cache_reason}."
+        if reply and reply.explanation and reply.explanation.missed:
+            return f"Turn {index + 1}: {reply.explanation}."
     return ""
 
 
@@ -65,7 +65,3 @@ def size(count: int) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def _is_hit(reply: Reply) -> bool:
-    return (reply.cache_reason or "").startswith(("the rest is new", "the whole prompt"))
