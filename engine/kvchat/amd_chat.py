@@ -1,4 +1,4 @@
-"""What the inputs of AMD's model_chat.py mean: its turns file, its guidance, and its cuts."""
+"""The conventions of AMD's model_chat.py: its files, its guidance, its cuts and its timings."""
 
 import json
 from dataclasses import dataclass
@@ -9,9 +9,14 @@ from kvchat.agent.chat import Chat
 from kvchat.constraints import Constraint, Grammar, JsonSchema, Regex
 from kvchat.engine import Engine
 from kvchat.errors import InputError, WindowError, suggest
-from kvchat.files import parse_json, read_json, read_text
+from kvchat.events import Reply
+from kvchat.files import parse_json, read_content
 from kvchat.messages import Message
 from kvchat.request import Request
+from kvchat.runtime.loading import choose_window
+from kvchat.scenario.documents import read_entries
+from kvchat.scenario.importers import read_amd
+from kvchat.scenario.strict import at
 
 _GUIDANCE = ("none", "json_schema", "regex", "lark_grammar")
 _MAX_CHARACTERS_PER_TOKEN = 100
@@ -32,17 +37,16 @@ class Fitted:
     """With the template and the chat so far."""
 
 
-def read_turns(file: Path) -> list[str]:
-    turns = read_json(file)
-    if not isinstance(turns, list) or not turns:
-        raise InputError(f'{file} must hold a list of turns: [{{"id": 1, "prompt": "..."}}].')
-    prompts = []
-    for number, turn in enumerate(turns, 1):
-        keys = {key.strip().lower(): turn[key] for key in turn} if isinstance(turn, dict) else {}
-        if not (isinstance(prompt := keys.get("prompt"), str) and prompt.strip()):
-            raise InputError(f'{file}, turn {number}: "prompt" must be there, and hold text.')
-        prompts.append(prompt)
-    return prompts
+def read_prompts(prompt_file: Path | None, turns_file: Path | None) -> list[str]:
+    """With neither file, there are none."""
+    if prompt_file and turns_file:
+        raise InputError("Give only one of --prompt_file and --json_file.")
+    if turns_file is None:
+        return [read_content(prompt_file).strip()] if prompt_file else []
+    if not (entries := [entry for _, entry in read_entries(turns_file)]):
+        raise InputError(f'{turns_file} must hold a list of turns: [{{"id": 1, "prompt": "..."}}].')
+    with at(turns_file):
+        return [turn.user for turn in read_amd(entries, turns_file, "").turns]
 
 
 def read_guidance(kind: str, info: str) -> tuple[Constraint | None, str]:
@@ -54,14 +58,14 @@ def read_guidance(kind: str, info: str) -> tuple[Constraint | None, str]:
     if kind in ("none", "regex"):
         return Regex(info) if info else None, ""
     if info.lower().endswith((".json", ".lark")):
-        info = read_text(Path(info))
+        info = read_content(Path(info))
     if kind == "lark_grammar" and not info.lstrip().startswith(("[", "{")):
         return Grammar(info), ""
     value = parse_json(info, "--guidance_info")
     items = value if isinstance(value, list) else [value]
     if not items or not all(isinstance(item, dict) for item in items):
         raise InputError("--guidance_info must be a schema, or a list of schemas or tools.")
-    items = [item["function"] if item.get("type") == "function" else item for item in items]
+    items = [item["function"] if isinstance(item.get("function"), dict) else item for item in items]
     schema = JsonSchema(_any_of(items))
     tools = json.dumps([item for item in items if _is_tool(item)], ensure_ascii=False)
     told = f'To call one of these tools, reply with {{"name": ..., "parameters": ...}}: {tools}'
@@ -71,7 +75,7 @@ def read_guidance(kind: str, info: str) -> tuple[Constraint | None, str]:
 def fit(engine: Engine, chat: Chat, text: str, output: Constraint | None, limits: Limits) -> Fitted:
     """Cut a prompt that wouldn't fit even alone. Earlier turns are the engine's to drop."""
     vocabulary = engine.template.vocabulary
-    window = chat.settings.window or engine.runtime.profile.context
+    window = choose_window(engine.runtime.profile, chat.settings.window)
     system = [Message("system", chat.system)] if chat.system else []
     hint = output.hint() if output and chat.settings.hint else ""
 
@@ -96,6 +100,17 @@ def fit(engine: Engine, chat: Chat, text: str, output: Constraint | None, limits
     )
 
 
+def timing_line(reply: Reply) -> str:
+    """In the script's own words, which people parse."""
+    seconds = reply.ttft_ms / 1000
+    return (
+        f"Prompt length: {reply.prompt_tokens}, New tokens: {reply.completion_tokens}, "
+        f"Time to first: {seconds:.2f}s, "
+        f"Prompt tokens per second: {(reply.prefilled_tokens or 0) / seconds:.2f} tps, "
+        f"New tokens per second: {reply.tokens_per_second or 0:.2f} tps"
+    )
+
+
 def _is_tool(item: dict[str, Any]) -> bool:
     return isinstance(item.get("name"), str) and "properties" not in item
 
@@ -106,7 +121,9 @@ def _any_of(items: list[dict[str, Any]]) -> dict[str, Any]:
     definitions: dict[str, Any] = {}
     for item in items:
         schema = _parameters(item) if _is_tool(item) else dict(item)
-        for name, definition in schema.pop("$defs", {}).items():
+        if not isinstance(own := schema.pop("$defs", {}), dict):
+            raise InputError("In --guidance_info, $defs must be a JSON object.")
+        for name, definition in own.items():
             if definitions.setdefault(name, definition) != definition:
                 raise InputError(f"--guidance_info defines '{name}' in two ways. Rename one.")
         if _is_tool(item):

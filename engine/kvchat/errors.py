@@ -33,10 +33,13 @@ class OutputError(TurnError):
 
 
 def missing_extra(extra: str, needed_for: str) -> SetupError:
-    return SetupError(
-        f"{needed_for} needs kvchat's '{extra}' extra. "
-        f'In the kvchat checkout, run: pip install ".[{extra}]"'
-    )
+    """Names the packages, since installing kvchat again would overwrite AMD's OGA wheel."""
+    from importlib.metadata import requires
+
+    # A line reads: mcp>=2; extra == 'mcp'
+    lines = (line.partition(";") for line in requires("kvchat") or ())
+    packages = " ".join(f'"{package}"' for package, _, marker in lines if extra in marker)
+    return SetupError(f"{needed_for} needs kvchat's '{extra}' extra. Run: pip install {packages}")
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:

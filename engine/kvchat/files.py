@@ -1,9 +1,11 @@
-"""Where kvchat keeps things, and how it reads the files that people give it."""
+"""Where kvchat keeps things, and how it reads and writes the files that people name."""
 
 import json
 import math
 import os
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +35,27 @@ def read_text(path: Path) -> str:
         raise InputError(f"Can't read {path}: {error.strerror}.") from None
 
 
+def read_content(path: Path) -> str:
+    """The text of a file that can only be empty by mistake, such as a prompt or a grammar."""
+    if not (text := read_text(path)).strip():
+        raise InputError(f"{path} is empty.")
+    return text
+
+
+def write_text(path: Path, text: str) -> None:
+    with writing(path):
+        path.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name the file in any failure, as the system doesn't for a full disk."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Can't write {path}: {error.strerror}.") from None
+
+
 def decode_text(data: bytes, origin: str) -> str:
     """Text in whichever encoding it was saved, with no BOM and plain line ends."""
     from charset_normalizer import from_bytes
@@ -52,6 +75,8 @@ def read_json(path: Path) -> Any:
 
 
 def parse_json(text: str, origin: str, *, unique_keys: bool = False) -> Any:
+    if not text.strip():
+        raise InputError(f"{origin} is empty, and should hold JSON.")
     try:
         pairs = _unique if unique_keys else None
         value = json.loads(

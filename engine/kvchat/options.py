@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
+from os.path import expanduser
 from pathlib import Path
 from typing import Any, Self
 
@@ -68,6 +69,7 @@ class EngineOptions:
             "recipe": recipe,
             "provider": _provider(self.provider, recipe),
             "adapters": tuple(map(str, _listed(self.adapters))),
+            "cache_folder": _folder(self.cache_folder) if self.cache_folder else None,
             "disable": tuple(_chosen("ability", word, ABILITIES) for word in disabled),
         }
         for name, value in tidied.items():
@@ -75,9 +77,8 @@ class EngineOptions:
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> Self:
-        names = [field.name for field in fields(cls)]
-        for name in options.keys() - names:
-            raise InputError(f"There is no engine option '{name}'. {suggest(name, names)}")
+        for name in options.keys() - OPTION_NAMES:
+            raise InputError(f"There is no engine option '{name}'. {suggest(name, OPTION_NAMES)}")
         return cls(**options)
 
     @property
@@ -85,14 +86,26 @@ class EngineOptions:
         return (self.recipe or "").startswith("hf-")
 
 
+OPTION_NAMES = tuple(field.name for field in fields(EngineOptions))
+
+
 def _provider(given: str | None, recipe: str | None) -> str | None:
     implied = RECIPES[recipe] if recipe else None
-    provider = _chosen("provider", given or "follow_config", PROVIDERS)
+    provider = _chosen("provider", "follow_config" if given is None else given, PROVIDERS)
     if provider == "follow_config":
         return implied
     if implied not in (None, provider):
         raise InputError(f"Recipe {recipe} runs on {implied}, not {provider}. Give only one.")
     return provider
+
+
+def _folder(given: str | Path) -> Path:
+    """The cache does without a disk that fails, so this mistake would never show."""
+    folder = Path(expanduser(given))
+    for path in (folder, *folder.parents):
+        if path.is_file():
+            raise InputError(f"cache_folder is a folder, but {path} is a file.")
+    return folder
 
 
 def _chosen(kind: str, given: object, valid: Collection[str]) -> str:

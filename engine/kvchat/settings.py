@@ -1,9 +1,11 @@
 """How one reply is generated. The same names work in Python, scenarios and `--set`."""
 
 import json
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic_core import PydanticCustomError
 
 from kvchat.errors import InputError, suggest
 
@@ -62,6 +64,15 @@ class Settings(BaseModel):
     )
     verify: bool = Field(default=False, description="Check the cache against a cold run.")
 
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _is_no_switch_for_a_number(cls, given: Any, convert: Callable[[Any], Any]) -> Any:
+        """To Python true is 1, so max_tokens=true would cut each reply to one token."""
+        value = convert(given)
+        if isinstance(given, bool) and not isinstance(value, bool):
+            raise PydanticCustomError("number_type", "Input should be a number")
+        return value
+
     def updated(self, /, **changes: Any) -> Self:
         """A copy with some settings changed. Raises InputError for a bad name or value."""
         if not changes:
@@ -74,7 +85,7 @@ class Settings(BaseModel):
             if fault["type"] == "extra_forbidden":
                 advice = suggest(name, type(self).model_fields)
                 raise InputError(f"There is no setting '{name}'. {advice}") from None
-            raise InputError(f"Setting {name}={fault['input']!r}: {fault['msg']}.") from None
+            raise InputError(f"Setting {name}={fault['input']!r:.60}: {fault['msg']}.") from None
 
     def given(self) -> dict[str, Any]:
         """Only the settings that somebody set."""
@@ -88,7 +99,7 @@ def parse_setting(pair: str) -> tuple[str, Any]:
         raise InputError(f"A setting is KEY=VALUE, such as max_tokens=64, not '{pair}'.")
     name = name.strip().lower().replace("-", "_")
     try:
-        value = json.loads(text)
+        value = json.loads(text.lower() if text in ("True", "False") else text)
     except (ValueError, RecursionError):
         return name, text
     textual = name in ("stop", "adapter") and isinstance(value, int | float | dict)

@@ -2,7 +2,6 @@ import json
 
 import pytest
 
-import kvchat.cli.bench  # noqa: F401  (importing it registers the command)
 from kvchat import Engine, InputError
 from kvchat.bench.passes import Benchmark, Plan, filler_prompt
 from support.commands import invoke
@@ -37,6 +36,8 @@ def test_a_prompt_is_text_a_file_or_random_tokens(tiny, tmp_path):
     assert "harbour" in notes() and "harbour" not in notes("--use_random_tokens")
     with pytest.raises(InputError, match="need 17"):
         notes("-ml", 16)
+    with pytest.raises(InputError, match="need 18"):
+        notes("--set", "window=16", "--set", "max_tokens=2")
 
 
 @pytest.mark.parametrize("recipe", ["oga-cpu", "hf-cpu"])

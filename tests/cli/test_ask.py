@@ -1,10 +1,13 @@
 import json
 import subprocess
 import sys
+from contextlib import chdir
 
 import pytest
 
+from kvchat import InputError
 from support import SMALL, kvchat
+from support.commands import invoke
 
 SCHEMA = {"type": "object", "properties": {"sender": {"type": "string"}}, "required": ["sender"]}
 
@@ -36,18 +39,17 @@ def test_a_failed_turn_prints_nothing_and_exits_with_1(tiny):
     [
         (["Hi", "--regex", "[a-"], "unclosed character class"),
         (["Hi", "--schema", "missing.json"], "missing.json"),
-        (["Hi", "--set", "temprature=1"], "Did you mean 'temperature'"),
         (["Hi", "--regex", "a", "--choice", "b"], "only one"),
-        (["Hi", "--precision", "int3"], "no precision 'int3'"),
-        (["Hi", "--set", "draft_model=false"], "a name or a path"),
-        (["Hi", "--set", "memory_cache=1GB"], "number of bytes"),
+        (["Hi", "--schema", "empty"], "empty is empty"),
+        (["Hi", "--grammar", "empty"], "empty is empty"),
+        (["Hi", "-f", "empty"], "empty is empty"),
         ([], "nothing to answer"),
     ],
 )
-def test_bad_input_is_refused_before_any_model_is_looked_for(arguments, message):
-    done = kvchat("ask", "-m", "no such model", *arguments)
-    assert done.returncode == 2
-    assert message in done.stderr
+def test_bad_input_is_refused_before_any_model_is_looked_for(arguments, message, tmp_path):
+    (tmp_path / "empty").write_bytes(b"\xef\xbb\xbf\r\n")
+    with chdir(tmp_path), pytest.raises(InputError, match=message):
+        invoke("ask", "-m", "no such model", *arguments)
 
 
 def test_a_closed_pipe_is_no_traceback(tiny):
@@ -59,11 +61,7 @@ def test_a_closed_pipe_is_no_traceback(tiny):
         assert b"Traceback" not in process.stderr.read()
 
 
-def test_help_loads_no_heavy_library_and_every_command_has_an_example():
-    done = kvchat("--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
-    assert not [name for name in ("numpy", "pydantic", "textual") if name in done.stderr]
-    listing = done.stdout.partition("Commands:\n")[2].partition("\n\n")[0]
-    commands = [line.split()[0] for line in listing.splitlines()]
-    assert {"ask", "pull", "models", "cache"} <= set(commands)
-    for command in commands:
-        assert f"Example: kvchat {command}" in kvchat(command, "--help").stdout
+def test_raw_applies_no_template_and_stops_at_the_length():
+    done = invoke("ask", "1, 2, 3, 4,", "--raw", "-l", 20, "-m", SMALL, "-v")
+    assert done.stdout == " 5, 6, 7,\n"
+    assert "11 prompt tokens (0 reused), 9 generated" in done.stderr

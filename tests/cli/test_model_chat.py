@@ -80,6 +80,7 @@ def test_each_sampling_flag_has_its_effect(tiny):
         ("regex", "[0-9]{3}", "Yes.", "[0-9]{3}"),
         ("json_schema", '[{"type": "boolean"}, {"type": "null"}]', "Yes.", "true|false|null"),
         ("json_schema", TOOLS, "Yes.", r'{"name": "ring", "parameters": {"loud": \w+}}'),
+        ("json_schema", '{"type": "function", "name": "go"}', "Yes.", '{"name": "go".*'),
         ("lark_grammar", TOOLS, "Yes.", r"Yes\."),
         ("lark_grammar", TOOLS, '{"x"', r'{"name": "ring", "parameters": {"loud": \w+}}'),
         ("lark_grammar", 'start: "up" | "down"', "Yes.", "up|down"),
@@ -91,7 +92,12 @@ def test_guidance_holds_the_answer(run, kind, info, wish, answer):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [(["-gtype", "regex"], "go together"), (["-l", 5], "prompt_file"), (["-e", "tpu"], "tpu")],
+    [
+        (["-gtype", "regex"], "go together"),
+        (["-l", 5], "prompt_file"),
+        (["-e", "tpu"], "tpu"),
+        (["-gtype", "json_schema", "-ginfo", '{"$defs": []}'], "must be a JSON object"),
+    ],
 )
 def test_flags_that_make_no_sense_are_refused(flags, message):
     with pytest.raises(InputError, match=message):

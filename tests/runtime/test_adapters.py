@@ -6,7 +6,8 @@ import onnxruntime
 import pytest
 import torch
 
-from kvchat import Chat, Engine, InputError, KvchatError
+from kvchat import Chat, Engine, InputError, KvchatError, Settings
+from kvchat.bench.passes import Benchmark, Plan
 from support.tiny import agrees, make_ready, reference
 
 HIDDEN, INNER, RANK = 64, 128, 4
@@ -70,6 +71,16 @@ def test_adapters_switch_between_turns_and_never_share_kv(tiny, adaptable, tmp_p
     assert all(agrees(oracles[name], reply) and reply.verification.ok for name, reply in replies)
     assert len({reply.completion_ids for _, reply in replies}) == 3
     assert [reply.reused_tokens > 0 for _, reply in replies] == [False] * 3 + [True] * 3
+
+
+def test_a_benchmarks_batch_runs_the_adapter(adaptable):
+    def written(size, adapter):
+        plan = Plan(size, 6, repetitions=1, warmup=0, settings=Settings(adapter=adapter))
+        (benchmark := Benchmark(engine, plan, [5, 6, 7])).cold()
+        return benchmark.generated
+
+    with Engine(adaptable, threads=1) as engine:
+        assert written(2, "pirate") == written(1, "pirate") != written(2, None)
 
 
 def test_a_retrained_adapter_does_not_inherit_snapshots(adaptable, tmp_path):

@@ -49,6 +49,13 @@ def then(*steps):
         (turn(output={"regex": "a", "choice": ["a"]}), "Give exactly one of"),
         (turn(output={"regex": "("}), "turns[0]: output: The regex can't be used"),
         (turn(output={"json_schema": {"type": "text"}}), "The schema is wrong at"),
+        pytest.param(
+            json.dumps(turn(output={"json_schema": "?"})).replace(
+                '"?"', '{"items":' * 10_000 + "{}" + "}" * 10_000
+            ),
+            "nested deeper than the limit",
+            id="a schema nested 10,000 deep",
+        ),
         (turn(output={"json_schema": "gone.json"}), "Can't read"),
         (turn(files=["gone.txt"]), "gone.txt"),
         (turn(files=["C:\new.txt"]), "a backslash is written twice"),

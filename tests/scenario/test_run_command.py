@@ -2,11 +2,15 @@ import json
 import signal
 import subprocess
 import sys
+from contextlib import chdir
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
+from kvchat import InputError
 from support import ROOT, kvchat
+from support.commands import invoke
 
 NO_MODEL = ("-m", "./no-such-model")
 
@@ -68,19 +72,46 @@ def test_a_missing_model_stops_only_its_own_scenario(write, tiny, tmp_path):
         (["--results", "out", "--junit", "out"], "already read or written"),
         (["--results", "mcp.json"], "holds a scenario"),
         (["--verify", "--endpoint", "http://server.invalid"], "can't work with --endpoint"),
-        (["--results", "old.jsonl"], "no-such-model"),
     ],
 )
 def test_a_refusal_comes_before_the_model_and_changes_no_file(write, tmp_path, flags, words):
     write({"turns": [{"user": "a", "files": [write("Notes.", "notes.txt").name]}]})
     write({"turn": ["a"]}, "bad.json")
     write({"mcpServers": {"s": {"command": "no-such-program"}}, "turns": ["a"]}, "mcp.json")
-    write({"scenario": "s", "turn": 1, "finish": "stop"}, "old.jsonl")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    done = kvchat("run", "case.json", *NO_MODEL, *flags, cwd=tmp_path)
-    assert done.returncode == 2
-    assert words in done.stderr
+    with chdir(tmp_path), pytest.raises(InputError, match=words):
+        invoke("run", "case.json", *NO_MODEL, *flags)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_run_that_cannot_start_spares_the_last_results(write):
+    old = write("The last results.", "old.jsonl")
+    done = invoke("run", write({"turns": ["a"]}), *NO_MODEL, "--results", old)
+    assert (done.exit_code, old.read_text("utf-8")) == (2, "The last results.")
+    assert "no-such-model" in done.stderr
+
+
+def test_a_fault_in_the_set_up_is_told_once_and_is_in_the_results(write, tiny, tmp_path):
+    path, results = write([{"turns": ["a"]}, {"turns": ["b"]}]), tmp_path / "r.jsonl"
+    done = invoke("run", path, "-m", tiny(), "--window", 10**6, "--results", results)
+    assert done.exit_code == 2
+    assert [text.count("window is at most") for text in (done.stdout, done.stderr)] == [0, 1]
+    assert all("window is at most" in line["error"] for line in read_lines(results))
+
+
+def test_verbose_shows_the_device_and_whole_turns(write, tiny):
+    question = "word " * 60 + "END"
+    command = ("run", write({"turns": [question]}), "-m", tiny(), "--max-tokens", 1)
+    assert "END" not in invoke(*command).stdout
+    done = invoke(*command, "-v")
+    assert question in done.stdout and "CPU" in done.stderr
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+@pytest.mark.parametrize("flag", ["--results", "--junit"])
+def test_a_full_disk_is_reported_with_the_path(write, tiny, flag):
+    with pytest.raises(InputError, match="Can't write /dev/full: No space"):
+        invoke("run", write({"turns": ["a"]}), "-m", tiny(), "--max-tokens", 1, flag, "/dev/full")
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Ctrl-C can't be sent to one process there")

@@ -2,9 +2,12 @@
 
 from typer.testing import CliRunner
 
+from kvchat.cli import add_commands
 from kvchat.cli.app import app
+
+add_commands()
 
 
 def invoke(*arguments, stdin=""):
-    """The command's module must have been imported. Errors are raised, not printed."""
+    """Errors are raised, not printed."""
     return CliRunner().invoke(app, list(map(str, arguments)), stdin, catch_exceptions=False)

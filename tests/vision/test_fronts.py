@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-import kvchat.cli.bench_vision  # noqa: F401  (it registers the command)
 from kvchat.errors import InputError, TurnError
 from support import kvchat as run_command
 from support.commands import invoke
@@ -71,3 +70,8 @@ def test_a_sweep_goes_on_past_a_failed_size(blue, tmp_path):
 def test_a_mistyped_size_is_refused(blue):
     with pytest.raises(InputError, match="not '512'"):
         invoke("bench-vision", "-i", blue, "--sizes", "512")
+
+
+def test_the_figures_never_overwrite_the_image(blue):
+    with pytest.raises(InputError, match="already read"):
+        invoke("bench-vision", "-i", blue, "-o", blue)

@@ -25,7 +25,7 @@ from kvchat.events import (
     ToolStarted,
     final_reply,
 )
-from kvchat.files import read_text
+from kvchat.files import read_content
 from kvchat.images import Image, ImageSource
 from kvchat.messages import Message, ToolCall
 from kvchat.request import Request
@@ -234,7 +234,7 @@ def user_message(
     if isinstance(files, str | Path) or not isinstance(images, list | tuple):
         raise InputError("`files` and `images` are lists, even of one.")
     message = Message("user", prompt) if isinstance(prompt, str) else prompt
-    attached = [f"File {path.name}:\n{read_text(path).rstrip()}" for path in map(Path, files)]
+    attached = [f"File {path.name}:\n{read_content(path).rstrip()}" for path in map(Path, files)]
     content = "\n\n".join([*attached, message.content])
     return replace(message, content=content, images=(*message.images, *map(Image.open, images)))
 

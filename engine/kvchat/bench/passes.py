@@ -16,7 +16,7 @@ from kvchat.engine import Engine
 from kvchat.errors import InputError, TurnError
 from kvchat.events import final_reply
 from kvchat.request import Request
-from kvchat.runtime.base import Batch, Logits, Sequence
+from kvchat.runtime.base import Adapter, Batch, Logits, Sequence
 from kvchat.runtime.loading import choose_window
 from kvchat.settings import Settings
 
@@ -79,6 +79,7 @@ class Benchmark:
         profile = engine.runtime.profile
         self._window = choose_window(profile, max(plan.max_length or needed, 16))
         self._sampler = Sampler.of(plan.settings, profile.sampling)
+        self._adapter = adapter_of(engine, plan.settings)
         self._kept: Sequence | None = None
         self.generated: list[int] = []
         """The first row's tokens, from the latest run."""
@@ -119,8 +120,7 @@ class Benchmark:
         self.generated = rows[0][len(self._prompt) :]
 
     def _sample(self, logits: Logits, rows: list[list[int]]) -> None:
-        if not np.isfinite(logits.max()):
-            raise TurnError("The model gave NaN or infinite logits. Check it with: kvchat doctor")
+        check_finite(logits)
         logits[:, list(self._engine.language.stop_tokens)] = -np.inf
         for scores, row in zip(logits, rows, strict=True):
             row.append(self._sampler.pick(scores, row))
@@ -128,11 +128,11 @@ class Benchmark:
     def _open(self) -> Batch:
         runtime, plan = self._engine.runtime, self._plan
         if plan.batch_size > 1:
-            return runtime.open_batch(plan.batch_size, self._window)
+            return runtime.open_batch(plan.batch_size, self._window, self._adapter)
         sequence = self._kept or runtime.open(self._window)
         self._kept = sequence if plan.reuse_generator else None
         sequence.truncate(0)
-        sequence.adapt(runtime.adapter(plan.settings.adapter) if plan.settings.adapter else None)
+        sequence.adapt(self._adapter)
         sequence.reserve(self._window)
         stepper = Stepper(sequence, [], window=self._window, chunk_size=plan.settings.chunk_size)
 
@@ -141,6 +141,15 @@ class Benchmark:
             return stepper.logits()[np.newaxis]
 
         return feed
+
+
+def adapter_of(engine: Engine, settings: Settings) -> Adapter | None:
+    return engine.runtime.adapter(settings.adapter) if settings.adapter else None
+
+
+def check_finite(logits: Logits) -> None:
+    if not np.isfinite(logits.max()):
+        raise TurnError("The model gave NaN or infinite logits. Check it with: kvchat doctor")
 
 
 def peak_memory() -> int:

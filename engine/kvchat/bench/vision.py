@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from kvchat.bench.passes import peak_memory
+from kvchat.bench.passes import adapter_of, check_finite, peak_memory
 from kvchat.decoding.stepper import Stepper
 from kvchat.engine import Engine
-from kvchat.errors import TurnError
 from kvchat.images import Image
 from kvchat.messages import Message
 from kvchat.prompt.window import Fitter
@@ -106,14 +105,12 @@ class VisionBenchmark:
 
         length = min(len(prompt) + self._most, self._window)
         sequence = engine.runtime.open(self._window)
-        sequence.adapt(engine.runtime.adapter(settings.adapter) if settings.adapter else None)
+        sequence.adapt(adapter_of(engine, settings))
         sequence.reserve(length)
         stepper = Stepper(sequence, prompt, window=self._window, chunk_size=settings.chunk_size)
         times = [perf_counter()]
         while len(stepper.tokens) < length:
-            logits = stepper.logits()
-            if not np.isfinite(logits.max()):
-                raise TurnError("The model gave NaN or infinite logits. Run: kvchat doctor")
+            check_finite(logits := stepper.logits())
             stepper.push(token := int(logits.argmax()))
             times.append(perf_counter())
             if token in engine.language.stop_tokens:

@@ -8,20 +8,17 @@ import os
 import pkgutil
 import sys
 from importlib import import_module
+from pathlib import Path
 
 from kvchat.cli.app import app
+from kvchat.cli.console import tell
 from kvchat.errors import KvchatError
-from kvchat.terminal import printable
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            # A pipe on Windows defaults to a code page that lacks most characters.
-            stream.reconfigure(encoding="utf-8", errors="replace")
+    _prepare_streams()
     try:
-        for module in pkgutil.iter_modules(__path__):
-            import_module(f"{__name__}.{module.name}")
+        add_commands()
         app(prog_name="kvchat")
     except (KeyboardInterrupt, ImportError) as error:
         # Ctrl-C while a native module loads arrives wrapped in an ImportError.
@@ -29,11 +26,26 @@ def main() -> None:
             raise
         sys.exit(130)
     except KvchatError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        tell(f"error: {error}")
         sys.exit(error.exit_status)
     except OSError as error:
         place = f": {error.filename}" if error.filename else ""
-        print(f"error: {error.strerror or error}{place}", file=sys.stderr)
+        tell(f"error: {error.strerror or error}{place}")
         # What stdout still holds may be the very thing that can't be written.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(2)
+
+
+def add_commands() -> None:
+    for module in pkgutil.iter_modules(__path__):
+        import_module(f"{__name__}.{module.name}")
+
+
+def _prepare_streams() -> None:
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # It was closed before the command began.
+            setattr(sys, name, Path(os.devnull).open(mode, encoding="utf-8"))  # noqa: SIM115
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            # A pipe on Windows defaults to a code page that lacks most characters.
+            stream.reconfigure(encoding="utf-8", errors="replace")

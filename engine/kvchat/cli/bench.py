@@ -1,30 +1,37 @@
 """`kvchat bench`: OGA's model_benchmark, with several lengths, JSON, and warm against cold."""
 
-import json
-import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from kvchat.cli import flags
-from kvchat.cli.app import app
+from kvchat.cli.app import command
 from kvchat.cli.backends import open_engine
+from kvchat.cli.choices import choose
+from kvchat.cli.console import tell
+from kvchat.cli.outputs import check_outputs, write_json
 from kvchat.errors import InputError
-from kvchat.files import read_text
-from kvchat.terminal import printable
+from kvchat.files import read_content
 
 if TYPE_CHECKING:
     from kvchat.bench.passes import Plan
     from kvchat.engine import Engine
 
 
-@app.command(epilog="Example: kvchat bench -m my-model -l 128,2048 -g 64 -o speed.json")
+@command("kvchat bench -m HuggingFaceTB/SmolLM2-360M-Instruct -l 128,2048 -g 64 -o speed.json")
 def bench(
     model: Annotated[
         str | None,
         Option(
-            "-m", "--model", "-i", "--input_folder", metavar="MODEL", help="A hub id or a folder."
+            "-m",
+            "--model",
+            "--model_path",
+            "-i",
+            "--input_folder",
+            metavar="MODEL",
+            help="A hub id or a folder.",
         ),
     ] = None,
     batch_size: Annotated[
@@ -41,26 +48,27 @@ def bench(
     random: Annotated[
         bool, Option("--use_random_tokens", help="Fill a length with random tokens, not text.")
     ] = False,
-    generation_length: Annotated[
-        int, Option("-g", "--generation_length", min=1, help="Tokens to generate.")
-    ] = 128,
+    max_tokens: Annotated[
+        int | None,
+        Option(
+            "-g", "--generation_length", "--max-tokens", help="Tokens to generate.  [default: 128]"
+        ),
+    ] = None,
     repetitions: Annotated[int, Option("-r", "--repetitions", min=1, help="Timed runs.")] = 5,
     warmup: Annotated[int, Option("-w", "--warmup", min=0, help="Untimed runs first.")] = 1,
     max_length: Annotated[
         int | None,
-        Option("-ml", "--max_length", min=-1, help="Tokens of KV to allocate; -1 is the window."),
+        Option(
+            "-ml", "--max_length", "--window", min=-1, help="Tokens of KV; -1 is the usual window."
+        ),
     ] = None,
     reuse_generator: Annotated[
         bool, Option("--reuse_generator", help="Rewind one generator, and make no new ones.")
     ] = False,
-    output: Annotated[
-        Path | None, Option("-o", "--output_json", "--json", help="Write the figures here too.")
-    ] = None,
-    verbose: Annotated[
-        bool, Option("-v", "--verbose", help="Print each run and the generated text on stderr.")
-    ] = False,
+    output: flags.JsonOutput = None,
+    verbose: flags.Verbose = False,
     sets: flags.Set = None,
-    precision: flags.Precision = "int8",
+    precision: flags.Precision = None,
     recipe: flags.Recipe = None,
     provider: flags.Provider = None,
 ) -> None:
@@ -70,27 +78,26 @@ def bench(
 
     if sum(given is not None for given in (lengths or None, prompt, prompt_file)) > 1:
         raise InputError("Give only one of --prompt_length, --prompt and --prompt_file.")
-    text = read_text(prompt_file) if prompt_file else prompt
+    text = read_content(prompt_file) if prompt_file else prompt
     if random and text is not None:
         raise InputError("--use_random_tokens goes with --prompt_length, not with a prompt.")
-    if output and not output.parent.is_dir():
-        raise InputError(f"Can't write {output}: there is no folder {output.parent}.")
+    check_outputs([output], [prompt_file])
     counts = _lengths(lengths or ["16"])
-    changes, options = flags.parse_sets(sets)
+    choices = choose(
+        sets, max_tokens=max_tokens, precision=precision, recipe=recipe, provider=provider
+    )
 
-    chosen = dict(precision=precision, recipe=recipe, provider=provider, disk_cache=0)
-    with open_engine(model, **chosen | options) as engine:
-        print(printable(str(engine.info)), file=sys.stderr)
-        window = engine.info.window if max_length == -1 else max_length
-        settings = Settings().updated(**changes)
-        plan = Plan(
-            batch_size, generation_length, repetitions, warmup, window, reuse_generator, settings
-        )
+    with open_engine(model, **{"disk_cache": 0} | choices.options) as engine:
+        tell(engine.info)
+        settings = Settings().updated(**choices.settings)
+        window = settings.window or (engine.info.window if max_length == -1 else max_length)
+        length = settings.max_tokens or Plan.generation_length
+        plan = Plan(batch_size, length, repetitions, warmup, window, reuse_generator, settings)
         if text is None:
             prompts = [filler_prompt(engine, count, random=random) for count in counts]
         else:
             prompts = [engine.template.vocabulary.encode(text, add_bos=True)]
-        _measure(engine, plan, prompts, output, verbose=verbose)
+        _measure(engine, plan, prompts, output, tell if verbose else lambda text: None)
 
 
 def _lengths(given: list[str]) -> list[int]:
@@ -103,14 +110,14 @@ def _lengths(given: list[str]) -> list[int]:
 
 
 def _measure(
-    engine: "Engine", plan: "Plan", prompts: list[list[int]], output: Path | None, *, verbose: bool
+    engine: "Engine",
+    plan: "Plan",
+    prompts: list[list[int]],
+    output: Path | None,
+    note: Callable[[str], None],
 ) -> None:
     from kvchat.bench.passes import Benchmark
     from kvchat.bench.summary import lines, summarize
-
-    def note(text: str) -> None:
-        if verbose:
-            print(printable(text), file=sys.stderr)
 
     info, decode = engine.info, engine.template.vocabulary.decode
     report: dict[str, Any] = {"version": 1, "model": info.name, "device": info.device}
@@ -125,4 +132,4 @@ def _measure(
         report["results"].append(result := summarize(plan, len(prompt), cold, warm))
         print(*lines(result), sep="\n", flush=True)
         if output:
-            output.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
+            write_json(output, report)

@@ -1,13 +1,14 @@
 """`kvchat bench-peers`: whole conversations, timed beside llama-server and a plain OGA loop."""
 
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from kvchat.cli import flags
-from kvchat.cli.app import app
+from kvchat.cli.app import command
+from kvchat.cli.choices import choose
+from kvchat.cli.console import tell
 from kvchat.errors import InputError
 
 if TYPE_CHECKING:
@@ -19,21 +20,21 @@ _SPECULATION = (
 )
 
 
-@app.command(
-    "bench-peers",
-    epilog="Example: kvchat bench-peers scenarios/bench -m HuggingFaceTB/SmolLM2-360M-Instruct "
-    "--gguf Q8_0.gguf --oga builder-int4",
-)
+@command("kvchat bench-peers my-scenarios -m HuggingFaceTB/SmolLM2-360M-Instruct --gguf Q8_0.gguf")
 def bench_peers(
     folder: Annotated[Path, Argument(help="A folder of scenarios, one workload to a file.")],
     model: flags.Model = None,
     gguf: Annotated[
-        list[Path] | None, Option(help="The same checkpoint for llama-server. Repeatable.")
+        list[Path] | None,
+        Option(metavar="FILE", help="The same checkpoint for llama-server. Repeatable."),
     ] = None,
     llama_server: Annotated[str, Option(help="The llama-server program.")] = "llama-server",
     speculation: Annotated[
         list[str] | None,
-        Option(help=f"Flags for one more run of each GGUF. Repeatable. [default: {_SPECULATION}]"),
+        Option(
+            metavar="FLAGS",
+            help=f"Flags for one more run of each GGUF. Repeatable. [default: {_SPECULATION}]",
+        ),
     ] = None,
     oga: Annotated[Path | None, Option(help="A builder-made model for the plain loop.")] = None,
     also: Annotated[
@@ -41,6 +42,7 @@ def bench_peers(
         Option(metavar="KEY=VALUE", help="Time kvchat once more with this set. Repeatable."),
     ] = None,
     rounds: Annotated[int, Option(min=1, help="How often each is timed.")] = 3,
+    max_tokens: flags.MaxTokens = None,
     sets: flags.Set = None,
 ) -> None:
     """Time scenarios beside other programs, and print ratios."""
@@ -48,6 +50,7 @@ def bench_peers(
     from kvchat.bench.race import race, table
     from kvchat.options import DEFAULT_MODEL
     from kvchat.scenario.loader import load
+    from kvchat.scenario.runner import DEFAULTS
 
     workloads = sorted(set(folder.glob("*.json")) - set(folder.glob("*.schema.json")))
     if not workloads:
@@ -55,7 +58,8 @@ def bench_peers(
     named = [scenario.model for workload in workloads for scenario in load(workload)]
     peers: list[Peer] = []
     for extra in ([], *([pair] for pair in also or ())):
-        settings, options = flags.parse_sets([*(sets or ()), *extra])
+        choices = choose([*(sets or ()), *extra], max_tokens=max_tokens)
+        options, settings = choices.options, choices.overrides(DEFAULTS)
         name = " ".join(["kvchat", *extra])
         peers.append(Kvchat(name, model or named[0] or DEFAULT_MODEL, options, settings))
     peers += _llama_servers(llama_server, gguf or [], speculation or [_SPECULATION])
@@ -63,7 +67,7 @@ def bench_peers(
 
     laps = []
     for lap in race(peers, workloads, rounds):
-        print(f"{lap.workload}, {lap.peer}: {lap.seconds:.2f} s", file=sys.stderr)
+        tell(f"{lap.workload}, {lap.peer}: {lap.seconds:.2f} s")
         laps.append(lap)
     print("\n".join(table(laps)))
 

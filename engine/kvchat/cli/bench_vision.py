@@ -1,50 +1,46 @@
 """`kvchat bench-vision`: AMD's vlm_benchmark.py, and its sweep over image sizes."""
 
-import json
 import re
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from kvchat.cli import flags
-from kvchat.cli.app import app
+from kvchat.cli.app import command
 from kvchat.cli.ask import IMAGE_PROMPT, IMAGE_WINDOW
-from kvchat.cli.backends import open_engine
+from kvchat.cli.backends import amd_window, open_engine
+from kvchat.cli.choices import choose
+from kvchat.cli.console import tell
+from kvchat.cli.outputs import check_outputs, write_json
 from kvchat.errors import InputError, KvchatError, TurnError
+from kvchat.files import write_text
 from kvchat.options import DEFAULT_VISION_MODEL
 from kvchat.terminal import printable
 
 if TYPE_CHECKING:
     from kvchat.bench.vision import Size, VisionBenchmark
 
+_REPLY_TOKENS = 100
+_SUMMARY = "summary.md"
 _SIDES = (448, 512, 768, 1024, 1536, 2048, 3072, 4032)
 
 
-@app.command(epilog="Example: kvchat bench-vision -m my-model -i photo.jpg --sizes 512x512 896x896")
+@command("kvchat bench-vision -i photo.jpg --sizes 512x512 896x896")
 def bench_vision(
     image: Annotated[Path, Option("-i", "--image", "--image_path", help="The image to ask about.")],
-    more_sizes: Annotated[list[str] | None, Argument(metavar="[WxH]...", hidden=True)] = None,
+    more_sizes: Annotated[list[str] | None, Argument(metavar="WxH", hidden=True)] = None,
     model: flags.Model = None,
     prompt: Annotated[str, Option("-p", "--prompt", help="The question.")] = IMAGE_PROMPT,
-    image_size: Annotated[
-        tuple[int, int] | None,
-        Option("--image-size", "--image_size", metavar="W H", help="Resize the image first."),
-    ] = None,
-    max_tokens: Annotated[
-        int, Option("--max-tokens", "--max_tokens", help="The most tokens in a reply.")
-    ] = 100,
-    window: Annotated[
-        int | None, Option("--max-length", "--max_length", help="Prompt plus reply, at most.")
-    ] = None,
+    image_size: flags.ImageSize = None,
+    max_tokens: flags.MaxTokens = _REPLY_TOKENS,
+    window: flags.Window = None,
+    max_length: flags.MaxLength = None,
     iterations: Annotated[int, Option("-n", "--num_iterations", min=1, help="Timed runs.")] = 5,
     warmup: Annotated[
         int, Option("-w", "--warmup_iterations", min=0, help="Untimed runs first.")
     ] = 2,
-    output: Annotated[
-        Path | None, Option("-o", "--output_json", "--json", help="Write the figures here too.")
-    ] = None,
+    output: flags.JsonOutput = None,
     sizes: Annotated[
         list[str] | None, Option(metavar="WxH ...", help="Sweep over these image sizes.")
     ] = None,
@@ -52,14 +48,10 @@ def bench_vision(
         Path | None,
         Option("--output_dir", help="Where a sweep writes. Alone, it sweeps from 448 to 4032."),
     ] = None,
-    show_prompt: Annotated[
-        bool, Option("--show-prompt", "--show_prompt", help="Print the model's prompt on stderr.")
-    ] = False,
-    verbose: Annotated[
-        bool, Option("-v", "--verbose", help="Print each run's reply on stderr.")
-    ] = False,
+    show_prompt: flags.ShowPrompt = False,
+    verbose: flags.Verbose = False,
     sets: flags.Set = None,
-    precision: flags.Precision = "int8",
+    precision: flags.Precision = None,
     recipe: flags.Recipe = None,
     provider: flags.Provider = None,
 ) -> None:
@@ -71,31 +63,39 @@ def bench_vision(
     sweep = _sizes([*(sizes or ()), *(more_sizes or ())]) if sizes or more_sizes or folder else []
     if sweep and (output or image_size):
         raise InputError("A sweep takes --sizes and --output_dir, not --image_size or -o.")
-    if output and not output.parent.is_dir():
-        raise InputError(f"Can't write {output}: there is no folder {output.parent}.")
+    folder = folder or Path("benchmark_results")
+    check_outputs([folder / _SUMMARY if sweep else output], [image])
     Image.open(image, size=image_size)  # A bad file fails before the model loads.
-    changes, options = flags.parse_sets(sets)
+    choices = choose(
+        sets,
+        max_tokens=max_tokens,
+        window=window,
+        precision=precision,
+        recipe=recipe,
+        provider=provider,
+    )
 
-    def note(text: str) -> None:
-        if verbose:
-            print(printable(text), file=sys.stderr)
-
-    chosen = dict(precision=precision, recipe=recipe, provider=provider, disk_cache=0)
-    with open_engine(model or DEFAULT_VISION_MODEL, **chosen | options) as engine:
-        allowed = engine.info.max_window if window else engine.info.window
-        window = min(window or IMAGE_WINDOW, allowed or IMAGE_WINDOW)
-        settings = Settings().updated(**{"max_tokens": max_tokens, "window": window} | changes)
-        benchmark = VisionBenchmark(engine, Plan(image, prompt, iterations, warmup, settings), note)
+    with open_engine(
+        model or DEFAULT_VISION_MODEL, **{"disk_cache": 0} | choices.options
+    ) as engine:
+        defaults = {
+            "max_tokens": _REPLY_TOKENS,
+            "window": amd_window(engine.info, max_length, IMAGE_WINDOW),
+        }
+        plan = Plan(
+            image, prompt, iterations, warmup, Settings().updated(**defaults | choices.settings)
+        )
+        benchmark = VisionBenchmark(engine, plan, tell if verbose else lambda text: None)
         if show_prompt:
-            print(printable(benchmark.rendered()), file=sys.stderr)
+            tell(benchmark.rendered())
         print(f"Device: {printable(engine.info.device)}", *heading(), sep="\n", flush=True)
         if sweep:
-            _sweep(benchmark, sweep, folder or Path("benchmark_results"))
+            _sweep(benchmark, sweep, folder)
             return
         result = benchmark.measure(image_size)
         print(row("{}x{}".format(*result["config"]["image_size"]), result))
         if output:
-            _write_json(output, result)
+            write_json(output, result)
 
 
 def _sizes(words: list[str]) -> "list[Size]":
@@ -111,7 +111,6 @@ def _sweep(benchmark: "VisionBenchmark", sizes: "list[Size]", folder: Path) -> N
     """The files are written after each size, so a sweep that is cut short leaves its results."""
     from kvchat.bench.vision import heading, row
 
-    folder.mkdir(parents=True, exist_ok=True)
     results: dict[str, Any] = {}
     for width, height in sizes:
         name = f"{width}x{height}"
@@ -119,16 +118,12 @@ def _sweep(benchmark: "VisionBenchmark", sizes: "list[Size]", folder: Path) -> N
             results[name] = benchmark.measure((width, height))
         except KvchatError as error:
             results[name] = {"error": str(error)}
-            print(printable(f"{name}: {error}"), file=sys.stderr)
+            tell(f"{name}: {error}")
         print(row(name, results[name]), flush=True)
-        _write_json(folder / f"benchmark_{name}.json", results[name])
+        write_json(folder / f"benchmark_{name}.json", results[name])
         combined = {"version": 1, "config": benchmark.config, "results_by_size": results}
-        _write_json(folder / "all_benchmarks_combined.json", combined)
+        write_json(folder / "all_benchmarks_combined.json", combined)
         table = [*heading(), *(row(*entry) for entry in results.items())]
-        (folder / "summary.md").write_text("\n".join(table) + "\n", encoding="utf-8")
+        write_text(folder / _SUMMARY, "\n".join(table) + "\n")
     if failed := [name for name, result in results.items() if "error" in result]:
         raise TurnError(f"These sizes failed: {', '.join(failed)}. The rest are in {folder}.")
-
-
-def _write_json(path: Path, value: object) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 from kvchat.cli import flags
-from kvchat.cli.app import app
+from kvchat.cli.app import command
+from kvchat.cli.backends import open_backend
+from kvchat.cli.choices import choose
 from kvchat.errors import InputError
 from kvchat.options import DEFAULT_MODEL, EngineOptions
 
@@ -16,10 +18,10 @@ if TYPE_CHECKING:
     from kvchat.events import OnProgress
 
 
-@app.command(epilog='Example: kvchat chat -m HuggingFaceTB/SmolLM2-360M-Instruct -s "Be brief."')
+@command('kvchat chat -m HuggingFaceTB/SmolLM2-360M-Instruct -s "Be brief."')
 def chat(
     model: flags.Model = None,
-    system: Annotated[str | None, Option("-s", "--system", help="The system text.")] = None,
+    system: flags.System = None,
     latest: Annotated[bool, Option("-c", "--continue", help="Reopen the last chat.")] = False,
     resume: Annotated[
         str | None, Option(metavar="CHAT", help="Reopen a chat, by its id or title.")
@@ -30,14 +32,14 @@ def chat(
     tools: Annotated[
         bool, Option("--tools", help="Let the model read this folder's files, and calculate.")
     ] = False,
-    approve_tools: Annotated[
-        bool, Option("--approve-tools", help="Approve every call of an MCP tool.")
-    ] = False,
+    approve_tools: flags.ApproveTools = False,
     config_file: Annotated[
         Path | None, Option("--config", metavar="FILE", help="Read defaults from this file.")
     ] = None,
+    max_tokens: flags.MaxTokens = None,
+    window: flags.Window = None,
     sets: flags.Set = None,
-    precision: flags.Precision = "",
+    precision: flags.Precision = None,
     recipe: flags.Recipe = None,
     provider: flags.Provider = None,
     draft_model: flags.DraftModel = None,
@@ -49,10 +51,17 @@ def chat(
     from kvchat_tui.session import Launch
 
     config = Config.read(config_file)
-    settings, options = flags.parse_sets(sets)
-    chosen = dict(recipe=recipe, provider=provider, draft_model=draft_model)
-    options = chosen | {"precision": precision or config.precision} | options
-    options = {name: value for name, value in options.items() if value is not None}
+    choices = choose(
+        sets,
+        endpoint=endpoint,
+        max_tokens=max_tokens,
+        window=window,
+        precision=precision,
+        recipe=recipe,
+        provider=provider,
+        draft_model=draft_model,
+    )
+    options = ({"precision": config.precision} if config.precision else {}) | choices.options
     snapshots = EngineOptions.of(options).cache_folder
 
     store = ChatStore(snapshots=Path(snapshots) if snapshots else None)
@@ -68,15 +77,15 @@ def chat(
             settings=config.settings,
             builtin_tools=config.tools,
         ),
-        flags=Setup(model=model, system=system, settings=settings, builtin_tools=tools),
+        flags=Setup(
+            model=model, system=system, settings=choices.overrides({}), builtin_tools=tools
+        ),
         resume=chat_id,
         remote=bool(endpoint),
         mcp_servers=config.mcp_servers,
         approve_tools=approve_tools,
     )
-    if plain or not all(
-        stream and stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr)
-    ):
+    if plain or not all(stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr)):
         from kvchat_tui.plain import run_plain
 
         raise Exit(run_plain(launch))
@@ -89,9 +98,7 @@ def _open(
     model: str | None, endpoint: str | None, on_progress: "OnProgress", options: dict[str, Any]
 ) -> "Backend":
     if endpoint:
-        from kvchat.remote import Remote
-
-        return Remote(endpoint, model)
+        return open_backend(model, endpoint)
     from kvchat.worker import Worker
 
     return Worker(model or DEFAULT_MODEL, on_progress=on_progress, **options)

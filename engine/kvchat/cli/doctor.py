@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 from typer import Exit
 
 from kvchat.cli import flags
-from kvchat.cli.app import app
-from kvchat.cli.backends import progress_bar
-from kvchat.errors import InputError, SetupError
+from kvchat.cli.app import command
+from kvchat.cli.choices import choose_options
+from kvchat.cli.console import progress_bar
+from kvchat.errors import SetupError
 from kvchat.options import EngineOptions
 from kvchat.terminal import printable
 
@@ -17,21 +18,18 @@ if TYPE_CHECKING:
     from kvchat.doctor.finding import Finding
 
 
-@app.command(epilog="Example: kvchat doctor -m my-model --recipe oga-npu")
+@command("kvchat doctor -m HuggingFaceTB/SmolLM2-360M-Instruct")
 def doctor(
     model: flags.Model = None,
     sets: flags.Set = None,
-    precision: flags.Precision = "int8",
+    precision: flags.Precision = None,
     recipe: flags.Recipe = None,
     provider: flags.Provider = None,
 ) -> None:
     """Check the install, and probe a model on this device. Exits with 1 if anything is wrong."""
-    settings, changes = flags.parse_sets(sets)
-    if settings:
-        raise InputError(f"doctor takes engine options, and {min(settings)} is a reply's setting.")
-    chosen = dict(precision=precision, recipe=recipe, provider=provider)
+    options = choose_options(sets, precision=precision, recipe=recipe, provider=provider)
     statuses = set()
-    for finding in _findings(model, EngineOptions.of(chosen | changes)):
+    for finding in _findings(model, options):
         statuses.add(finding.exit_status)
         line = str(finding)
         if (home := Path.home()).name:  # A report is made to be shared.

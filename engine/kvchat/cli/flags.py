@@ -1,6 +1,7 @@
 """Flags that several commands share, so that each has one name and one meaning everywhere."""
 
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated
 
 from typer import Option
 
@@ -9,7 +10,8 @@ Model = Annotated[
     Option("-m", "--model", "--model_path", metavar="MODEL", help="A hub id or a folder."),
 ]
 Precision = Annotated[
-    str, Option(metavar="int8|int4|fp32", help="What a safetensors checkpoint is converted to.")
+    str | None,
+    Option(metavar="int8|int4|fp32", help="What a checkpoint is converted to.  [default: int8]"),
 ]
 Recipe = Annotated[
     str | None,
@@ -35,21 +37,30 @@ Endpoint = Annotated[
 ]
 Set = Annotated[
     list[str] | None,
-    Option("--set", metavar="KEY=VALUE", help="Change a setting or an engine option. Repeatable."),
+    Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Change a setting or an engine option; KEY= resets it. Repeatable.",
+    ),
 ]
+MaxTokens = Annotated[int | None, Option(metavar="N", help="The most tokens in a reply.")]
+Window = Annotated[int | None, Option(metavar="N", help="Tokens of prompt plus reply.")]
+System = Annotated[
+    str | None, Option("-s", "--system", "--system_prompt", metavar="TEXT", help="The system text.")
+]
+Verbose = Annotated[bool, Option("-v", "--verbose", help="Show more of what happens.")]
+ApproveTools = Annotated[bool, Option("--approve-tools", help="Approve every call of an MCP tool.")]
 
-
-def parse_sets(pairs: list[str] | None) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Check each KEY=VALUE, and sort them into a reply's settings and the engine's options."""
-    from dataclasses import fields
-
-    from kvchat.options import EngineOptions
-    from kvchat.settings import Settings, parse_setting
-
-    option_names = {field.name for field in fields(EngineOptions)}
-    settings: dict[str, Any] = {}
-    options: dict[str, Any] = {}
-    for name, value in map(parse_setting, pairs or ()):
-        (options if name in option_names else settings)[name] = value
-    Settings().updated(**settings)
-    return settings, options
+# Those of AMD's scripts that more than one command stands in for.
+MaxLength = Annotated[
+    int | None,
+    Option("-l", "--max-length", min=16, metavar="N", help="A window, or less if the model's is."),
+]
+ImageSize = Annotated[
+    tuple[int, int] | None, Option(metavar="W H", help="Resize each image first.")
+]
+ShowPrompt = Annotated[bool, Option("--show-prompt", help="Print the model's prompt on stderr.")]
+JsonOutput = Annotated[
+    Path | None,
+    Option("-o", "--output_json", "--json", metavar="FILE", help="Write the figures here too."),
+]

@@ -4,11 +4,11 @@ from typing import Annotated
 
 from typer import Option
 
-from kvchat.cli.app import app
+from kvchat.cli.app import command
 from kvchat.files import home
 
 
-@app.command(epilog="Example: kvchat models --remove HuggingFaceTB/SmolLM2-360M-Instruct")
+@command("kvchat models --remove HuggingFaceTB/SmolLM2-360M-Instruct")
 def models(
     remove: Annotated[
         str | None, Option(metavar="MODEL", help="Delete kvchat's copies of this model.")

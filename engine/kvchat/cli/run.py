@@ -1,7 +1,6 @@
 """`kvchat run`: play scenarios, and check what they expect."""
 
 import json
-import sys
 from collections.abc import Generator
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -10,12 +9,16 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from kvchat.cli import flags
-from kvchat.cli.app import app
-from kvchat.cli.backends import open_backend, progress_bar
+from kvchat.cli.app import command
+from kvchat.cli.backends import open_backend
+from kvchat.cli.choices import choose
+from kvchat.cli.console import progress_bar, tell
+from kvchat.cli.outputs import check_outputs
 from kvchat.errors import InputError, KvchatError
-from kvchat.terminal import printable
+from kvchat.files import write_text
 
 if TYPE_CHECKING:
+    from kvchat.backend import Backend
     from kvchat.events import OnProgress
     from kvchat.scenario.record import Record
     from kvchat.scenario.runner import Runner
@@ -30,11 +33,13 @@ def _print_schema(wanted: bool) -> None:
         raise Exit
 
 
-@app.command(epilog="Example: kvchat run scenarios/memory.json --verify --results run.jsonl")
+@command(
+    "kvchat run hello.json --verify --results run.jsonl\n"
+    'where hello.json holds {"turns": ["I am Ada.", "Who am I?"]}'
+)
 def run(
-    paths: Annotated[list[Path], Argument(metavar="FILE_OR_FOLDER...", show_default=False)],
+    paths: Annotated[list[Path], Argument(metavar="FILE_OR_FOLDER", help="Scenarios.")],
     model: flags.Model = None,
-    sets: flags.Set = None,
     results: Annotated[
         Path | None, Option(metavar="FILE", help="Write a JSON line for each turn.")
     ] = None,
@@ -52,10 +57,12 @@ def run(
     allow_code: Annotated[
         bool, Option("--allow-code", help="Let scenarios import Python and use MCP servers.")
     ] = False,
-    approve_tools: Annotated[
-        bool, Option("--approve-tools", help="Approve every call of an MCP tool.")
-    ] = False,
-    precision: flags.Precision = "int8",
+    approve_tools: flags.ApproveTools = False,
+    max_tokens: flags.MaxTokens = None,
+    window: flags.Window = None,
+    verbose: flags.Verbose = False,
+    sets: flags.Set = None,
+    precision: flags.Precision = None,
     recipe: flags.Recipe = None,
     provider: flags.Provider = None,
     draft_model: flags.DraftModel = None,
@@ -70,7 +77,6 @@ def run(
     Also reads AMD's prompt lists, OpenAI messages, MT-Bench and ShareGPT. The exit status is 0 if
     all held, 1 if an expectation or a turn failed, and 2 for bad input or set-up.
     """
-    from kvchat.scenario.outputs import check_outputs
     from kvchat.scenario.report.junit import junit as junit_xml
     from kvchat.scenario.report.turns import TurnPrinter, open_console
     from kvchat.scenario.results import ResultsFile
@@ -83,7 +89,7 @@ def run(
     inputs = [path for scenario in found for path in (scenario.path, *scenario.attachments)]
     check_outputs([results, junit], inputs)
 
-    printer = TurnPrinter(open_console())
+    printer = TurnPrinter(open_console(), whole=verbose)
     records: list[Record] = []
     stopped: dict[str, str] = {}
     with ExitStack() as stack:
@@ -97,6 +103,9 @@ def run(
             allow_code=allow_code,
             approve_tools=approve_tools,
             on_progress=bar.show,
+            verbose=verbose,
+            max_tokens=max_tokens,
+            window=window,
             precision=precision,
             recipe=recipe,
             provider=provider,
@@ -115,7 +124,7 @@ def run(
         finally:  # After Ctrl-C or a closed pipe too.
             bar.clear()
             if junit:
-                junit.write_bytes(junit_xml(scenarios, records, stopped))
+                write_text(junit, junit_xml(scenarios, records, stopped))
             printer.summary(records, planned=sum(len(scenario.turns) for scenario in scenarios))
     raise Exit(2 if stopped else 0 if all(record.passed for record in records) else 1)
 
@@ -129,27 +138,34 @@ def open_runner(
     allow_code: bool,
     approve_tools: bool,
     trace: bool = False,
+    verbose: bool = False,
     on_progress: "OnProgress" = lambda progress: None,
-    **chosen: str | None,
+    **chosen: str | int | None,
 ) -> "Runner":
     """The runner that these flags ask for. No model loads until it plays."""
-    from kvchat.scenario.runner import Runner
+    from kvchat.scenario.runner import DEFAULTS, Runner
 
-    settings, options = flags.parse_sets(sets)
-    settings |= {"verify": True} if verify else {}
-    if endpoint and settings.get("verify"):
+    choices = choose(sets, endpoint=endpoint, verify=verify or None, **chosen)
+    if endpoint and choices.settings.get("verify"):
         raise InputError("--verify reads the model's cache, so it can't work with --endpoint.")
-    if "cache_folder" in options:
+    if "cache_folder" in choices.options:
         raise InputError("cache_folder can't be set here: each scenario has a cache of its own.")
+
+    def open_model(name: str | None, folder: Path) -> "Backend":
+        backend = open_backend(name, endpoint, cache_folder=folder, **choices.options)
+        if verbose:
+            tell(backend.info)
+        return backend
+
     return Runner(
-        lambda name, folder: open_backend(name, endpoint, cache_folder=folder, **chosen | options),
+        open_model,
         model=model,
-        settings=settings,
+        settings=choices.overrides(DEFAULTS),
         trace=trace,
         allow_code=allow_code,
         approve_tools=approve_tools,
         on_progress=on_progress,
-        on_note=lambda note: _tell(f"note: {note}"),
+        on_note=lambda note: tell(f"note: {note}"),
     )
 
 
@@ -159,7 +175,7 @@ def _load(paths: list[Path]) -> "list[Scenario]":
     suite = load_all(paths)
     for path in suite.passed_over:
         why = "name a subfolder to run it" if path.is_dir() else "it holds no scenario"
-        _tell(f"note: passed over {path}: {why}.")
+        tell(f"note: passed over {path}: {why}.")
     return suite.scenarios
 
 
@@ -169,7 +185,7 @@ def _check_trust(scenarios: "list[Scenario]", *, allow_code: bool, approve_tools
     for scenario in scenarios:
         check_allowed(scenario, allow_code=allow_code)
     if not approve_tools and any(scenario.mcp_servers for scenario in scenarios):
-        _tell("note: without --approve-tools, each call of an MCP tool is denied.")
+        tell("note: without --approve-tools, each call of an MCP tool is denied.")
 
 
 def _play_all(
@@ -181,9 +197,5 @@ def _play_all(
             yield from runner.play(scenario)
         except KvchatError as error:
             if str(error) not in stopped.values():
-                _tell(f"error: {error}")
+                tell(f"error: {scenario.name}: {error}")
             stopped[scenario.name] = str(error)
-
-
-def _tell(message: str) -> None:
-    print(printable(message), file=sys.stderr)

@@ -2,25 +2,24 @@
 
 import signal
 import socket
-import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from kvchat.cli import flags
-from kvchat.cli.app import app
-from kvchat.cli.backends import progress_bar
+from kvchat.cli.app import command
+from kvchat.cli.choices import choose
+from kvchat.cli.console import progress_bar, tell
 from kvchat.errors import InputError, missing_extra
 from kvchat.options import DEFAULT_MODEL
-from kvchat.terminal import printable
 
 if TYPE_CHECKING:
     from kvchat.settings import Settings
     from kvchat.worker import Worker
 
 
-@app.command(epilog="Example: kvchat serve -m HuggingFaceTB/SmolLM2-360M-Instruct --port 8000")
+@command("kvchat serve -m HuggingFaceTB/SmolLM2-360M-Instruct --port 8000")
 def serve(
     model: flags.Model = None,
     host: Annotated[str, Option(help="Any address but loopback needs --api-key.")] = "127.0.0.1",
@@ -38,8 +37,10 @@ def serve(
         list[str] | None, Option(metavar="URL", help="A web page that may call. Repeatable.")
     ] = None,
     queue: Annotated[int, Option(min=0, help="How many requests may wait.")] = 16,
+    max_tokens: flags.MaxTokens = None,
+    window: flags.Window = None,
     sets: flags.Set = None,
-    precision: flags.Precision = "int8",
+    precision: flags.Precision = None,
     recipe: flags.Recipe = None,
     provider: flags.Provider = None,
     draft_model: flags.DraftModel = None,
@@ -57,8 +58,15 @@ def serve(
     if api_key == "":
         raise InputError("--api-key is empty.")
     check_key(api_key or "")
-    changes, options = flags.parse_sets(sets)
-    chosen = dict(precision=precision, recipe=recipe, provider=provider, draft_model=draft_model)
+    choices = choose(
+        sets,
+        max_tokens=max_tokens,
+        window=window,
+        precision=precision,
+        recipe=recipe,
+        provider=provider,
+        draft_model=draft_model,
+    )
     with listen(host, port, has_key=api_key is not None) as listener:
         public = is_public(listener)
         policy = Policy(
@@ -68,14 +76,14 @@ def serve(
             public=public,
             aliases=(model or "", *(alias or ())),
             queue=queue,
-            settings=Settings().updated(**changes),
+            settings=Settings().updated(**choices.settings),
         )
         # uvicorn raises the signal again once it has stopped, and snapshots are yet to be written.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        with _start_worker(model, chosen | options) as backend:
+        with _start_worker(model, choices.options) as backend:
             _try_out(backend, policy.settings)
             server = web_server(create_app(backend, policy))
-            print(printable(str(backend.info)), file=sys.stderr)
+            tell(backend.info)
             print(f"Serving at {url_of(listener)}", flush=True)
             with suppress(KeyboardInterrupt):
                 server.run([listener])
@@ -84,9 +92,8 @@ def serve(
 def _start_worker(model: str | None, options: dict[str, Any]) -> "Worker":
     from kvchat.worker import Worker
 
-    given = {name: value for name, value in options.items() if value is not None}
     with progress_bar() as bar:
-        return Worker(model or DEFAULT_MODEL, on_progress=bar.show, **given)
+        return Worker(model or DEFAULT_MODEL, on_progress=bar.show, **options)
 
 
 def _try_out(worker: "Worker", settings: "Settings") -> None:

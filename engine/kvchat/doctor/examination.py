@@ -1,6 +1,7 @@
 """Runs the probes in a child process, since a provider's fault often ends the process."""
 
 import multiprocessing
+import signal
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from multiprocessing.connection import Connection
@@ -58,6 +59,7 @@ def _in_child(model: str, options: EngineOptions, names: list[str]) -> Iterator[
 
 
 def _probe(parent: Connection, model: str, options: EngineOptions, names: list[str]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C, the parent ends this process.
     try:
         engine = Engine(model, **asdict(options))
     except Exception as error:

@@ -145,7 +145,7 @@ class Runtime(Protocol):
 
     def open(self, window: int) -> Sequence: ...
 
-    def open_batch(self, size: int, window: int) -> Batch:
+    def open_batch(self, size: int, window: int, adapter: Adapter | None) -> Batch:
         """Several sequences in step. Only benchmarks use this."""
 
     def adapter(self, name: str) -> Adapter:

@@ -69,10 +69,10 @@ class OgaRuntime:
         self._sequences.add(sequence)
         return sequence
 
-    def open_batch(self, size: int, window: int) -> Batch:
+    def open_batch(self, size: int, window: int, adapter: Adapter | None) -> Batch:
         self._allow(window)
         with reported():
-            generator = self._new_plain_generator(window, None, size)
+            generator = self._new_plain_generator(window, adapter, size)
 
         def feed(rows: list[list[int]]) -> Logits:
             with reported():

@@ -39,10 +39,10 @@ def read_amd(entries: list[Any], path: Path, name: str) -> Scenario:
     """model_chat.py's list of prompts, which is one conversation."""
     turns = []
     for index, entry in enumerate(entries):
-        prompt = _text(
-            entry.get("prompt") if isinstance(entry, dict) else None, f"[{index}].prompt"
-        )
-        label = entry.get("id")
+        keys = {key.strip().lower(): entry[key] for key in entry} if isinstance(entry, dict) else {}
+        if not (prompt := _text(keys.get("prompt"), f"[{index}].prompt")).strip():
+            raise InputError(f"[{index}].prompt is empty.")
+        label = keys.get("id")
         turns.append(_question(label if type(label) in (str, int) else index + 1, prompt))
     return Scenario(name, path, tuple(turns))
 

@@ -11,7 +11,7 @@ from kvchat.agent.mcp_config import read_servers
 from kvchat.agent.tools import Tool
 from kvchat.constraints import Choice, Constraint, Grammar, JsonSchema, Regex
 from kvchat.errors import InputError, suggest
-from kvchat.files import read_json, read_text
+from kvchat.files import read_content, read_json
 from kvchat.images import Image
 from kvchat.messages import Message, ToolCall, ToolSpec
 from kvchat.scenario import format as entries
@@ -193,7 +193,7 @@ class _Reader:
             return Choice(entry.choice)
         if (grammar := entry.grammar) is not None:
             in_file = grammar.endswith(".lark") and "\n" not in grammar
-            return Grammar(read_text(self._attach(grammar)) if in_file else grammar)
+            return Grammar(read_content(self._attach(grammar)) if in_file else grammar)
         schema: Any = entry.json_schema
         return JsonSchema(read_json(self._attach(schema)) if isinstance(schema, str) else schema)
 

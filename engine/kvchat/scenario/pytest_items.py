@@ -34,7 +34,8 @@ class ScenarioTest(pytest.Item):
         problems = []
         try:
             for record in _runner(self.config).play(self.scenario):
-                problems += [f"turn {record.turn}: {problem}" for problem in record.problems]
+                told = ["can't be played"] if record.fatal else record.problems
+                problems += [f"turn {record.turn}: {problem}" for problem in told]
         except KvchatError as error:
             problems.append(f"stopped: {error}")
         if problems:
@@ -67,4 +68,8 @@ def _share_of_cores(config: pytest.Config) -> list[str]:
 
     workers = getattr(config, "workerinput", {}).get("workercount", 1)
     cores = psutil.cpu_count(logical=False) or 1
-    return [f"threads={max(cores // workers, 1)}"] if workers > 1 else []
+    return (
+        [f"threads={max(cores // workers, 1)}"]
+        if workers > 1 and not config.option.kvchat_endpoint
+        else []
+    )

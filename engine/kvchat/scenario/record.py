@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt
 
 from kvchat.events import CacheKind, Finish, Reply, Verification
 
@@ -51,6 +51,8 @@ class Record(BaseModel):
     verification: Verification | None = None
     prompt_ids: tuple[int, ...] | None = None
     completion_ids: tuple[int, ...] | None = None
+    fatal: bool = Field(default=False, exclude=True)
+    """The runner raises this error next, and so whoever catches it tells it. It isn't saved."""
 
     @classmethod
     def of(cls, reply: Reply, **identity: Any) -> Self:

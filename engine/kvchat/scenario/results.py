@@ -7,6 +7,7 @@ import jsonlines
 from pydantic import ValidationError
 
 from kvchat.errors import InputError
+from kvchat.files import writing
 from kvchat.scenario.documents import kind_of, read_entries
 from kvchat.scenario.record import Record
 from kvchat.scenario.strict import describe
@@ -21,15 +22,17 @@ class ResultsFile:
         self._file: TextIO | None = None
 
     def write(self, record: Record) -> None:
-        # Half of a surrogate pair has no UTF-8, but its escape is valid JSON.
-        self._file = self._file or self._path.open(
-            "w", encoding="utf-8", errors="backslashreplace", newline="\n"
-        )
-        jsonlines.Writer(self._file, flush=True).write(record.as_json(trace=self._trace))
+        with writing(self._path):
+            # Half of a surrogate pair has no UTF-8, but its escape is valid JSON.
+            self._file = self._file or self._path.open(
+                "w", encoding="utf-8", errors="backslashreplace", newline="\n"
+            )
+            jsonlines.Writer(self._file, flush=True).write(record.as_json(trace=self._trace))
 
     def close(self) -> None:
         if self._file:
-            self._file.close()
+            with writing(self._path):
+                self._file.close()
 
 
 def read_results(path: Path) -> list[Record]:

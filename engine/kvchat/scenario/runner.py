@@ -109,8 +109,10 @@ class _Play:
         try:
             reply = self._ask(chat, turn)
         except KvchatError as error:
-            yield self._judged(turn, Record(finish="error", error=str(error), **identity))
-            if not (isinstance(error, TurnError) or turn.expect.wants_error):
+            fatal = not (isinstance(error, TurnError) or turn.expect.wants_error)
+            record = Record(finish="error", error=str(error), fatal=fatal, **identity)
+            yield self._judged(turn, record)
+            if fatal:
                 raise
         else:
             history[-1] = turn.recorded or tuple(chat.messages[start:])

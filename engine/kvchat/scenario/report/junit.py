@@ -13,7 +13,7 @@ _NOT_XML = {0xFFFE: "\ufffd", 0xFFFF: "\ufffd"}
 
 def junit(
     scenarios: Sequence[Scenario], records: Sequence[Record], stopped: Mapping[str, str]
-) -> bytes:
+) -> str:
     """`stopped` says why a scenario ended early. A turn that never ran is an error, not a pass."""
     played = defaultdict(list)
     for record in records:
@@ -31,7 +31,7 @@ def junit(
     _count(root)
     ElementTree.indent(root)
     document: bytes = ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)
-    return document
+    return document.decode()
 
 
 def _add_case(suite: ElementTree.Element, record: Record) -> None:

@@ -14,6 +14,7 @@ from kvchat.scenario.report.totals import count, duration, totals
 from kvchat.terminal import printable
 
 _BAR_CELLS = 18
+_MOST_CHARACTERS = 1000
 # The glyphs differ too, for pipes and for eyes that don't tell the colours apart.
 _PARTS = (("reused", "█", "green"), ("prefilled", "▒", "yellow"), ("generated", "░", "blue"))
 
@@ -33,8 +34,10 @@ def verdict(record: Record) -> Text:
 
 
 class TurnPrinter:
-    def __init__(self, console: Console) -> None:
+    def __init__(self, console: Console, *, whole: bool = False) -> None:
+        """Unless `whole`, a question, a call and a reply get one line each."""
         self._console = console
+        self._whole = whole
         self._scenario: str | None = None
 
     def turn(self, record: Record) -> None:
@@ -49,9 +52,12 @@ class TurnPrinter:
         row = Text.assemble(verdict(record), " ", label, " ", _bar(record), figures)
         self._console.print(row + Text(record.cache or ""), soft_wrap=True)
         for line in _details(record):
-            self._line(Text.assemble("    ", plain(line, "dim")))
-        for problem in record.problems:
-            self._console.print(Text(indent(printable(problem), "    "), "red"), soft_wrap=True)
+            if self._whole:
+                self._block(line, "dim")
+            else:
+                self._line(Text.assemble("    ", plain(line[:_MOST_CHARACTERS], "dim")))
+        for problem in () if record.fatal else record.problems:
+            self._block(problem, "red")
 
     def summary(self, records: Sequence[Record], planned: int = 0) -> None:
         if not records:
@@ -76,16 +82,19 @@ class TurnPrinter:
             columns.append(f" {glyph}{name}", colour)
         self._console.print(columns + Text(f"{'first':>8} cache", "dim"), soft_wrap=True)
 
+    def _block(self, text: str, style: str) -> None:
+        self._console.print(Text(indent(printable(text), "    "), style), soft_wrap=True)
+
     def _line(self, text: Text) -> None:
         text.truncate(self._console.width, overflow="ellipsis")
         self._console.print(text, soft_wrap=True)
 
 
 def _details(record: Record) -> list[str]:
-    lines = [f"> {record.user[:300]}"] if record.user else []
+    lines = [f"> {record.user}"] if record.user else []
     lines += [f"{call.name}({show(call.arguments)}) → {call.result}" for call in record.tool_calls]
     if record.text:
-        lines.append(record.text[:300])
+        lines.append(record.text)
     if record.error and record.passed:
         lines.append(f"failed as expected: {record.error}")
     if record.cache not in (None, "extend") and record.cache_reason:

@@ -1,0 +1,50 @@
+"""Joins a command's flags and its --set pairs, and checks them before any slow work."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kvchat.cli.console import tell
+from kvchat.errors import InputError, suggest
+from kvchat.options import OPTION_NAMES, EngineOptions
+
+
+@dataclass(frozen=True)
+class Choices:
+    settings: dict[str, Any]
+    options: dict[str, Any]
+    reset: list[str]
+    """The settings that were given as KEY=."""
+
+    def overrides(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings to lay over a file's, in which those that were reset have their defaults."""
+        from kvchat.settings import Settings
+
+        usual = {**Settings().model_dump(), **defaults}
+        return {name: usual[name] for name in self.reset} | self.settings
+
+
+def choose(sets: list[str] | None, *, endpoint: str | None = None, **flags: Any) -> Choices:
+    """A flag that is None wasn't given. A pair overrides the flags and the pairs before it."""
+    from kvchat.settings import Settings, parse_setting
+
+    given = {name: value for name, value in flags.items() if value is not None}
+    given |= map(parse_setting, sets or ())
+    names = [*Settings.model_fields, *OPTION_NAMES]
+    for name in given.keys() - names:
+        raise InputError(f"There is no setting '{name}'. {suggest(name, names)}")
+    reset = [name for name in Settings.model_fields if given.get(name) == ""]
+    settings = {name: value for name, value in given.items() if value != ""}
+    options = {name: settings.pop(name) for name in OPTION_NAMES if name in settings}
+    EngineOptions.of(options)
+    if endpoint and options:
+        tell(f"note: with --endpoint, these have no effect: {', '.join(options)}.")
+    return Choices(Settings().updated(**settings).given(), options, reset)
+
+
+def choose_options(sets: list[str] | None, **flags: Any) -> EngineOptions:
+    """For a command that writes no reply."""
+    choices = choose(sets, **flags)
+    for name in choices.settings:
+        raise InputError(f"This command takes engine options, and {name} is a reply's setting.")
+    return EngineOptions.of(choices.options)
