@@ -1,11 +1,16 @@
 """The Typer application that each command adds itself to."""
 
-from collections.abc import Callable
-from typing import Annotated, TypeVar
+from collections.abc import Callable, Mapping
+from functools import wraps
+from inspect import Parameter, Signature, signature
+from typing import Annotated, Any
 
 import typer
 
-_Function = TypeVar("_Function", bound=Callable[..., None])
+from kvchat.cli import flags
+from kvchat.cli.choices import choose
+
+Command = Callable[..., None]
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -21,9 +26,32 @@ app = typer.Typer(
 )
 
 
-def command(example: str) -> Callable[[_Function], _Function]:
+def command(example: str) -> Callable[[Command], Command]:
     """Add a command. Its example should work when pasted, in any folder."""
     return app.command(epilog=f"\b\nExample: {example}")  # The \b keeps it from being wrapped.
+
+
+def choosing(shared: Mapping[str, Any]) -> Callable[[Command], Command]:
+    """Give a command --set, and a flag for each of these settings and options.
+
+    The command receives them all as its first argument, `choices`.
+    """
+
+    def decorate(function: Command) -> Command:
+        @wraps(function)
+        def run(sets: list[str] | None, **arguments: Any) -> None:
+            given = {name: arguments.pop(name) for name in shared}
+            function(choose(sets, endpoint=arguments.get("endpoint"), **given), **arguments)
+
+        _, *own = signature(function).parameters.values()
+        added = [
+            Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=flag)
+            for name, flag in {**shared, "sets": flags.Set}.items()
+        ]
+        run.__signature__ = Signature(own + added)  # type: ignore[attr-defined]
+        return run
+
+    return decorate
 
 
 def _show_version(wanted: bool) -> None:

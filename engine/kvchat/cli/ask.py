@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from kvchat.cli import flags
-from kvchat.cli.app import command
+from kvchat.cli.app import choosing, command
 from kvchat.cli.backends import amd_window, open_backend
-from kvchat.cli.choices import choose
+from kvchat.cli.choices import Choices
 from kvchat.cli.console import print_reply, tell, tell_figures
 from kvchat.errors import InputError
 from kvchat.files import MAX_FILE_BYTES, decode_text, parse_json, read_content, read_json
@@ -27,7 +27,9 @@ _IMAGE_REPLY_TOKENS = 256
 
 
 @command('kvchat ask "Is the sky blue on a clear day?" --choice yes --choice no')
+@choosing(flags.REPLYING)
 def ask(
+    choices: Choices,
     question: Annotated[str | None, Argument(metavar="PROMPT", help="The question.")] = None,
     model: flags.Model = None,
     prompt: Annotated[str | None, Option("-p", "--prompt", help="The same as PROMPT.")] = None,
@@ -52,16 +54,9 @@ def ask(
         Path | None, Option(metavar="FILE", help="Reply in this Lark grammar.")
     ] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
-    max_tokens: flags.MaxTokens = None,
-    window: flags.Window = None,
     max_length: flags.MaxLength = None,
     show_prompt: flags.ShowPrompt = False,
     verbose: flags.Verbose = False,
-    sets: flags.Set = None,
-    precision: flags.Precision = None,
-    recipe: flags.Recipe = None,
-    provider: flags.Provider = None,
-    draft_model: flags.DraftModel = None,
     endpoint: flags.Endpoint = None,
 ) -> None:
     """Answer one prompt. Text on stdin comes before it, or is the prompt."""
@@ -70,16 +65,6 @@ def ask(
     from kvchat.request import Request
     from kvchat.settings import Settings
 
-    choices = choose(
-        sets,
-        endpoint=endpoint,
-        max_tokens=max_tokens,
-        window=window,
-        precision=precision,
-        recipe=recipe,
-        provider=provider,
-        draft_model=draft_model,
-    )
     output = _constraint(schema, regex, choice, grammar)
     pictures = [Image.open(path, size=image_size) for path in images or ()]
     text = _gather(question, prompt, raw=raw) or (IMAGE_PROMPT if pictures else "")

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from kvchat.cli import flags
-from kvchat.cli.app import command
+from kvchat.cli.app import choosing, command
 from kvchat.cli.backends import open_engine
-from kvchat.cli.choices import choose
+from kvchat.cli.choices import Choices
 from kvchat.cli.console import tell
 from kvchat.cli.outputs import check_outputs, write_json
 from kvchat.errors import InputError
@@ -19,9 +19,16 @@ if TYPE_CHECKING:
     from kvchat.bench.passes import Plan
     from kvchat.engine import Engine
 
+_GenerationLength = Annotated[
+    int | None,
+    Option("-g", "--generation_length", "--max-tokens", help="Tokens to write.  [default: 128]"),
+]
+
 
 @command("kvchat bench -m HuggingFaceTB/SmolLM2-360M-Instruct -l 128,2048 -g 64 -o speed.json")
+@choosing({"max_tokens": _GenerationLength} | flags.LOADING)
 def bench(
+    choices: Choices,
     model: Annotated[
         str | None,
         Option(
@@ -48,12 +55,6 @@ def bench(
     random: Annotated[
         bool, Option("--use_random_tokens", help="Fill a length with random tokens, not text.")
     ] = False,
-    max_tokens: Annotated[
-        int | None,
-        Option(
-            "-g", "--generation_length", "--max-tokens", help="Tokens to generate.  [default: 128]"
-        ),
-    ] = None,
     repetitions: Annotated[int, Option("-r", "--repetitions", min=1, help="Timed runs.")] = 5,
     warmup: Annotated[int, Option("-w", "--warmup", min=0, help="Untimed runs first.")] = 1,
     max_length: Annotated[
@@ -67,10 +68,6 @@ def bench(
     ] = False,
     output: flags.JsonOutput = None,
     verbose: flags.Verbose = False,
-    sets: flags.Set = None,
-    precision: flags.Precision = None,
-    recipe: flags.Recipe = None,
-    provider: flags.Provider = None,
 ) -> None:
     """Measure prefill and decode speed, with no template, no drafts and no early end."""
     from kvchat.bench.passes import Plan, filler_prompt
@@ -83,9 +80,6 @@ def bench(
         raise InputError("--use_random_tokens goes with --prompt_length, not with a prompt.")
     check_outputs([output], [prompt_file])
     counts = _lengths(lengths or ["16"])
-    choices = choose(
-        sets, max_tokens=max_tokens, precision=precision, recipe=recipe, provider=provider
-    )
 
     with open_engine(model, **{"disk_cache": 0} | choices.options) as engine:
         tell(engine.info)

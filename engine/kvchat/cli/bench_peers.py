@@ -42,7 +42,6 @@ def bench_peers(
         Option(metavar="KEY=VALUE", help="Time kvchat once more with this set. Repeatable."),
     ] = None,
     rounds: Annotated[int, Option(min=1, help="How often each is timed.")] = 3,
-    max_tokens: flags.MaxTokens = None,
     sets: flags.Set = None,
 ) -> None:
     """Time scenarios beside other programs, and print ratios."""
@@ -58,7 +57,7 @@ def bench_peers(
     named = [scenario.model for workload in workloads for scenario in load(workload)]
     peers: list[Peer] = []
     for extra in ([], *([pair] for pair in also or ())):
-        choices = choose([*(sets or ()), *extra], max_tokens=max_tokens)
+        choices = choose([*(sets or ()), *extra])
         options, settings = choices.options, choices.overrides(DEFAULTS)
         name = " ".join(["kvchat", *extra])
         peers.append(Kvchat(name, model or named[0] or DEFAULT_MODEL, options, settings))

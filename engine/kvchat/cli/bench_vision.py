@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from kvchat.cli import flags
-from kvchat.cli.app import command
+from kvchat.cli.app import choosing, command
 from kvchat.cli.ask import IMAGE_PROMPT, IMAGE_WINDOW
 from kvchat.cli.backends import amd_window, open_engine
-from kvchat.cli.choices import choose
+from kvchat.cli.choices import Choices
 from kvchat.cli.console import tell
 from kvchat.cli.outputs import check_outputs, write_json
 from kvchat.errors import InputError, KvchatError, TurnError
@@ -27,14 +27,14 @@ _SIDES = (448, 512, 768, 1024, 1536, 2048, 3072, 4032)
 
 
 @command("kvchat bench-vision -i photo.jpg --sizes 512x512 896x896")
+@choosing(flags.LENGTHS | flags.LOADING)
 def bench_vision(
+    choices: Choices,
     image: Annotated[Path, Option("-i", "--image", "--image_path", help="The image to ask about.")],
     more_sizes: Annotated[list[str] | None, Argument(metavar="WxH", hidden=True)] = None,
     model: flags.Model = None,
     prompt: Annotated[str, Option("-p", "--prompt", help="The question.")] = IMAGE_PROMPT,
     image_size: flags.ImageSize = None,
-    max_tokens: flags.MaxTokens = _REPLY_TOKENS,
-    window: flags.Window = None,
     max_length: flags.MaxLength = None,
     iterations: Annotated[int, Option("-n", "--num_iterations", min=1, help="Timed runs.")] = 5,
     warmup: Annotated[
@@ -50,12 +50,11 @@ def bench_vision(
     ] = None,
     show_prompt: flags.ShowPrompt = False,
     verbose: flags.Verbose = False,
-    sets: flags.Set = None,
-    precision: flags.Precision = None,
-    recipe: flags.Recipe = None,
-    provider: flags.Provider = None,
 ) -> None:
-    """Measure how fast a model reads an image and answers, at one image size or several."""
+    """Measure how fast a model reads an image and answers, at one image size or several.
+
+    By default a reply has at most 100 tokens.
+    """
     from kvchat.bench.vision import Plan, VisionBenchmark, heading, row
     from kvchat.images import Image
     from kvchat.settings import Settings
@@ -66,14 +65,6 @@ def bench_vision(
     folder = folder or Path("benchmark_results")
     check_outputs([folder / _SUMMARY if sweep else output], [image])
     Image.open(image, size=image_size)  # A bad file fails before the model loads.
-    choices = choose(
-        sets,
-        max_tokens=max_tokens,
-        window=window,
-        precision=precision,
-        recipe=recipe,
-        provider=provider,
-    )
 
     with open_engine(
         model or DEFAULT_VISION_MODEL, **{"disk_cache": 0} | choices.options

@@ -5,20 +5,20 @@ from typing import Annotated
 
 from typer import Option
 
-from kvchat.cli import flags
-from kvchat.cli.app import command
-from kvchat.cli.choices import choose_options
+from kvchat.cli.app import choosing, command
+from kvchat.cli.choices import Choices
 
 
 @command("kvchat cache --clear")
+@choosing({})
 def cache(
+    choices: Choices,
     clear: Annotated[bool, Option("--clear", help="Delete them. No chat is lost.")] = False,
-    sets: flags.Set = None,
 ) -> None:
     """Show the KV snapshots on disk."""
     from kvchat.cache import disk
 
-    options = choose_options(sets)
+    options = choices.only_options()
     before = disk.usage(Path(options.cache_folder) if options.cache_folder else None)
     amount = f"{before.files:,} snapshot blocks, {before.bytes / 2**20:,.0f} MB"
     if clear:

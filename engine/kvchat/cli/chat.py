@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 from kvchat.cli import flags
-from kvchat.cli.app import command
+from kvchat.cli.app import choosing, command
 from kvchat.cli.backends import open_backend
-from kvchat.cli.choices import choose
+from kvchat.cli.choices import Choices
 from kvchat.errors import InputError
 from kvchat.options import DEFAULT_MODEL, EngineOptions
 
@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 
 
 @command('kvchat chat -m HuggingFaceTB/SmolLM2-360M-Instruct -s "Be brief."')
+@choosing(flags.REPLYING)
 def chat(
+    choices: Choices,
     model: flags.Model = None,
     system: flags.System = None,
     latest: Annotated[bool, Option("-c", "--continue", help="Reopen the last chat.")] = False,
@@ -36,13 +38,6 @@ def chat(
     config_file: Annotated[
         Path | None, Option("--config", metavar="FILE", help="Read defaults from this file.")
     ] = None,
-    max_tokens: flags.MaxTokens = None,
-    window: flags.Window = None,
-    sets: flags.Set = None,
-    precision: flags.Precision = None,
-    recipe: flags.Recipe = None,
-    provider: flags.Provider = None,
-    draft_model: flags.DraftModel = None,
     endpoint: flags.Endpoint = None,
 ) -> None:
     """Chat in the terminal. Chats are saved as they go; F1 or /help shows the rest."""
@@ -51,16 +46,6 @@ def chat(
     from kvchat_tui.session import Launch
 
     config = Config.read(config_file)
-    choices = choose(
-        sets,
-        endpoint=endpoint,
-        max_tokens=max_tokens,
-        window=window,
-        precision=precision,
-        recipe=recipe,
-        provider=provider,
-        draft_model=draft_model,
-    )
     options = ({"precision": config.precision} if config.precision else {}) | choices.options
     snapshots = EngineOptions.of(options).cache_folder
 

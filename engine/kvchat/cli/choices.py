@@ -23,6 +23,12 @@ class Choices:
         usual = {**Settings().model_dump(), **defaults}
         return {name: usual[name] for name in self.reset} | self.settings
 
+    def only_options(self) -> EngineOptions:
+        """For a command that writes no reply."""
+        for name in self.settings:
+            raise InputError(f"This command takes engine options, and {name} is a reply's setting.")
+        return EngineOptions.of(self.options)
+
 
 def choose(sets: list[str] | None, *, endpoint: str | None = None, **flags: Any) -> Choices:
     """A flag that is None wasn't given. A pair overrides the flags and the pairs before it."""
@@ -40,11 +46,3 @@ def choose(sets: list[str] | None, *, endpoint: str | None = None, **flags: Any)
     if endpoint and options:
         tell(f"note: with --endpoint, these have no effect: {', '.join(options)}.")
     return Choices(Settings().updated(**settings).given(), options, reset)
-
-
-def choose_options(sets: list[str] | None, **flags: Any) -> EngineOptions:
-    """For a command that writes no reply."""
-    choices = choose(sets, **flags)
-    for name in choices.settings:
-        raise InputError(f"This command takes engine options, and {name} is a reply's setting.")
-    return EngineOptions.of(choices.options)

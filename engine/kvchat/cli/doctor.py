@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from typer import Exit
 
 from kvchat.cli import flags
-from kvchat.cli.app import command
-from kvchat.cli.choices import choose_options
+from kvchat.cli.app import choosing, command
+from kvchat.cli.choices import Choices
 from kvchat.cli.console import progress_bar
 from kvchat.errors import SetupError
 from kvchat.options import EngineOptions
@@ -19,15 +19,13 @@ if TYPE_CHECKING:
 
 
 @command("kvchat doctor -m HuggingFaceTB/SmolLM2-360M-Instruct")
+@choosing(flags.LOADING)
 def doctor(
+    choices: Choices,
     model: flags.Model = None,
-    sets: flags.Set = None,
-    precision: flags.Precision = None,
-    recipe: flags.Recipe = None,
-    provider: flags.Provider = None,
 ) -> None:
     """Check the install, and probe a model on this device. Exits with 1 if anything is wrong."""
-    options = choose_options(sets, precision=precision, recipe=recipe, provider=provider)
+    options = choices.only_options()
     statuses = set()
     for finding in _findings(model, options):
         statuses.add(finding.exit_status)

@@ -9,28 +9,6 @@ Model = Annotated[
     str | None,
     Option("-m", "--model", "--model_path", metavar="MODEL", help="A hub id or a folder."),
 ]
-Precision = Annotated[
-    str | None,
-    Option(metavar="int8|int4|fp32", help="What a checkpoint is converted to.  [default: int8]"),
-]
-Recipe = Annotated[
-    str | None,
-    Option(metavar="NAME", help="oga-cpu, oga-igpu, oga-hybrid, oga-npu, hf-cpu or hf-dgpu."),
-]
-Provider = Annotated[
-    str | None,
-    Option(
-        "-e",
-        "--provider",
-        "--execution_provider",
-        metavar="NAME",
-        help="cpu, cuda, dml, ryzenai, amdgpu or follow_config.",
-    ),
-]
-DraftModel = Annotated[
-    str | None,
-    Option(metavar="MODEL", help="A small model with the same tokenizer, to guess tokens ahead."),
-]
 Endpoint = Annotated[
     str | None,
     Option(metavar="URL", help="Use an OpenAI-compatible server in place of a local model."),
@@ -43,13 +21,47 @@ Set = Annotated[
         help="Change a setting or an engine option; KEY= resets it. Repeatable.",
     ),
 ]
-MaxTokens = Annotated[int | None, Option(metavar="N", help="The most tokens in a reply.")]
-Window = Annotated[int | None, Option(metavar="N", help="Tokens of prompt plus reply.")]
 System = Annotated[
     str | None, Option("-s", "--system", "--system_prompt", metavar="TEXT", help="The system text.")
 ]
 Verbose = Annotated[bool, Option("-v", "--verbose", help="Show more of what happens.")]
 ApproveTools = Annotated[bool, Option("--approve-tools", help="Approve every call of an MCP tool.")]
+
+# Flags that are short for --set, by the name of what they set.
+LOADING = {
+    "precision": Annotated[
+        str | None,
+        Option(
+            metavar="int8|int4|fp32", help="What a checkpoint is converted to.  [default: int8]"
+        ),
+    ],
+    "recipe": Annotated[
+        str | None,
+        Option(metavar="NAME", help="oga-cpu, oga-igpu, oga-hybrid, oga-npu, hf-cpu or hf-dgpu."),
+    ],
+    "provider": Annotated[
+        str | None,
+        Option(
+            "-e",
+            "--provider",
+            "--execution_provider",
+            metavar="NAME",
+            help="cpu, cuda, dml, ryzenai, amdgpu or follow_config.",
+        ),
+    ],
+}
+LENGTHS = {
+    "max_tokens": Annotated[int | None, Option(metavar="N", help="The most tokens in a reply.")],
+    "window": Annotated[int | None, Option(metavar="N", help="Tokens of prompt plus reply.")],
+}
+REPLYING = {
+    **LENGTHS,
+    **LOADING,
+    "draft_model": Annotated[
+        str | None,
+        Option(metavar="MODEL", help="A small model with the same tokenizer, to guess ahead."),
+    ],
+}
 
 # Those of AMD's scripts that more than one command stands in for.
 MaxLength = Annotated[

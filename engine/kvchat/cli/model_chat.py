@@ -8,16 +8,27 @@ from typing import Annotated
 from typer import Exit, Option
 
 from kvchat.cli import flags
-from kvchat.cli.app import command
+from kvchat.cli.app import choosing, command
 from kvchat.cli.backends import amd_window, open_engine
-from kvchat.cli.choices import choose
+from kvchat.cli.choices import Choices
 from kvchat.cli.console import print_reply, tell, tell_figures
 from kvchat.errors import InputError, TurnError
 from kvchat.files import MAX_FILE_BYTES, decode_text
 
+_SAMPLING = {
+    "top_p": Annotated[float | None, Option("-p", "--top_p", help="Sample within this share.")],
+    "top_k": Annotated[int | None, Option("-k", "--top_k", help="Sample among the k likeliest.")],
+    "temperature": Annotated[float | None, Option("-t", "--temperature", help="0 is greedy.")],
+    "repetition_penalty": Annotated[
+        float | None, Option("-re", "--repetition_penalty", help="1 is none.")
+    ],
+}
+
 
 @command("kvchat model-chat -m HuggingFaceTB/SmolLM2-360M-Instruct -tm")
+@choosing(_SAMPLING | flags.REPLYING)
 def model_chat(
+    choices: Choices,
     model: flags.Model = None,
     prompt_file: Annotated[
         Path | None, Option("-pr", "--prompt_file", help="The whole file is one prompt.")
@@ -42,16 +53,6 @@ def model_chat(
     do_sample: Annotated[
         bool, Option("-ds", "--do_sample", help="Sample, even if the model's config is greedy.")
     ] = False,
-    top_p: Annotated[
-        float | None, Option("-p", "--top_p", help="Sample within this share.")
-    ] = None,
-    top_k: Annotated[
-        int | None, Option("-k", "--top_k", help="Sample among the k likeliest.")
-    ] = None,
-    temperature: Annotated[float | None, Option("-t", "--temperature", help="0 is greedy.")] = None,
-    penalty: Annotated[
-        float | None, Option("-re", "--repetition_penalty", help="1 is none.")
-    ] = None,
     system: flags.System = "You are a helpful AI assistant.",
     rewind: Annotated[
         bool, Option("-r", "--rewind", help="Go back to the system text after each answer.")
@@ -65,13 +66,6 @@ def model_chat(
     ] = "",
     verbose: flags.Verbose = False,
     timings: Annotated[bool, Option("-tm", "--timings", help="Print each turn's speed.")] = False,
-    max_tokens: flags.MaxTokens = None,
-    window: flags.Window = None,
-    sets: flags.Set = None,
-    precision: flags.Precision = None,
-    recipe: flags.Recipe = None,
-    provider: flags.Provider = None,
-    draft_model: flags.DraftModel = None,
 ) -> None:
     """Chat as AMD's model_chat.py does. With no file it is interactive, until quit()."""
     from kvchat.agent.chat import Chat
@@ -83,19 +77,6 @@ def model_chat(
         raise InputError("--prompt_length cuts the file that --prompt_file names. Give that too.")
     prompts = read_prompts(prompt_file, json_file)
     output, tools = read_guidance(guidance_type, guidance_info)
-    choices = choose(
-        sets,
-        temperature=temperature,
-        top_p=top_p,
-        top_k=top_k,
-        repetition_penalty=penalty,
-        max_tokens=max_tokens,
-        window=window,
-        precision=precision,
-        recipe=recipe,
-        provider=provider,
-        draft_model=draft_model,
-    )
 
     long = (choices.settings.get("window") or max_length or 0) > PLAIN_WINDOW
     with open_engine(model, **{"long_context": long} | choices.options) as engine:

@@ -5,28 +5,26 @@ from typing import Annotated
 from typer import Argument
 
 from kvchat.cli import flags
-from kvchat.cli.app import command
-from kvchat.cli.choices import choose_options
+from kvchat.cli.app import choosing, command
+from kvchat.cli.choices import Choices
 from kvchat.cli.console import progress_bar
 from kvchat.errors import InputError
 from kvchat.options import DEFAULT_MODEL
 
 
 @command("kvchat pull HuggingFaceTB/SmolLM2-360M-Instruct --precision int4")
+@choosing(flags.LOADING)
 def pull(
+    choices: Choices,
     name: Annotated[str | None, Argument(metavar="MODEL", help="The same as -m.")] = None,
     model: flags.Model = None,
-    sets: flags.Set = None,
-    precision: flags.Precision = None,
-    recipe: flags.Recipe = None,
-    provider: flags.Provider = None,
 ) -> None:
     """Download and convert a model, without running it."""
     from kvchat.models.store import prepare
 
     if name and model:
         raise InputError("Name one model, with -m or without.")
-    options = choose_options(sets, precision=precision, recipe=recipe, provider=provider)
+    options = choices.only_options()
     with progress_bar() as bar:
         stored = prepare(name or model or DEFAULT_MODEL, options, bar.show)
     print(f"{stored.name} ({stored.precision}, {stored.bytes / 2**20:,.0f} MB): {stored.folder}")

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from kvchat.cli import flags
-from kvchat.cli.app import command
+from kvchat.cli.app import choosing, command
 from kvchat.cli.backends import open_backend
-from kvchat.cli.choices import choose
+from kvchat.cli.choices import Choices
 from kvchat.cli.console import progress_bar, tell
 from kvchat.cli.outputs import check_outputs
 from kvchat.errors import InputError, KvchatError
@@ -23,6 +23,10 @@ if TYPE_CHECKING:
     from kvchat.scenario.record import Record
     from kvchat.scenario.runner import Runner
     from kvchat.scenario.script import Scenario
+
+_Verify = Annotated[
+    bool | None, Option("--verify", help="Check each turn's cache against a cold run.")
+]
 
 
 def _print_schema(wanted: bool) -> None:
@@ -37,16 +41,15 @@ def _print_schema(wanted: bool) -> None:
     "kvchat run hello.json --verify --results run.jsonl\n"
     'where hello.json holds {"turns": ["I am Ada.", "Who am I?"]}'
 )
+@choosing({"verify": _Verify} | flags.REPLYING)
 def run(
+    choices: Choices,
     paths: Annotated[list[Path], Argument(metavar="FILE_OR_FOLDER", help="Scenarios.")],
     model: flags.Model = None,
     results: Annotated[
         Path | None, Option(metavar="FILE", help="Write a JSON line for each turn.")
     ] = None,
     trace: Annotated[bool, Option("--trace", help="Add the token ids to those lines.")] = False,
-    verify: Annotated[
-        bool, Option("--verify", help="Check each turn's cache against a cold run.")
-    ] = False,
     junit: Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML.")] = None,
     limit: Annotated[
         int | None, Option(min=1, metavar="N", help="Run only the first N scenarios.")
@@ -58,14 +61,7 @@ def run(
         bool, Option("--allow-code", help="Let scenarios import Python and use MCP servers.")
     ] = False,
     approve_tools: flags.ApproveTools = False,
-    max_tokens: flags.MaxTokens = None,
-    window: flags.Window = None,
     verbose: flags.Verbose = False,
-    sets: flags.Set = None,
-    precision: flags.Precision = None,
-    recipe: flags.Recipe = None,
-    provider: flags.Provider = None,
-    draft_model: flags.DraftModel = None,
     endpoint: flags.Endpoint = None,
     print_schema: Annotated[
         bool,
@@ -95,21 +91,14 @@ def run(
     with ExitStack() as stack:
         bar = stack.enter_context(progress_bar())
         runner = open_runner(
-            sets,
+            choices,
             model=model,
             endpoint=endpoint,
-            verify=verify,
             trace=trace,
             allow_code=allow_code,
             approve_tools=approve_tools,
             on_progress=bar.show,
             verbose=verbose,
-            max_tokens=max_tokens,
-            window=window,
-            precision=precision,
-            recipe=recipe,
-            provider=provider,
-            draft_model=draft_model,
         )
         stack.enter_context(runner)
         file = results and stack.enter_context(closing(ResultsFile(results, trace=trace)))
@@ -130,22 +119,19 @@ def run(
 
 
 def open_runner(
-    sets: list[str] | None,
+    choices: Choices,
     *,
     model: str | None,
     endpoint: str | None,
-    verify: bool,
     allow_code: bool,
     approve_tools: bool,
     trace: bool = False,
     verbose: bool = False,
     on_progress: "OnProgress" = lambda progress: None,
-    **chosen: str | int | None,
 ) -> "Runner":
     """The runner that these flags ask for. No model loads until it plays."""
     from kvchat.scenario.runner import DEFAULTS, Runner
 
-    choices = choose(sets, endpoint=endpoint, verify=verify or None, **chosen)
     if endpoint and choices.settings.get("verify"):
         raise InputError("--verify reads the model's cache, so it can't work with --endpoint.")
     if "cache_folder" in choices.options:

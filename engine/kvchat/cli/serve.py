@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from kvchat.cli import flags
-from kvchat.cli.app import command
-from kvchat.cli.choices import choose
+from kvchat.cli.app import choosing, command
+from kvchat.cli.choices import Choices
 from kvchat.cli.console import progress_bar, tell
 from kvchat.errors import InputError, missing_extra
 from kvchat.options import DEFAULT_MODEL
@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 
 
 @command("kvchat serve -m HuggingFaceTB/SmolLM2-360M-Instruct --port 8000")
+@choosing(flags.REPLYING)
 def serve(
+    choices: Choices,
     model: flags.Model = None,
     host: Annotated[str, Option(help="Any address but loopback needs --api-key.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
@@ -37,13 +39,6 @@ def serve(
         list[str] | None, Option(metavar="URL", help="A web page that may call. Repeatable.")
     ] = None,
     queue: Annotated[int, Option(min=0, help="How many requests may wait.")] = 16,
-    max_tokens: flags.MaxTokens = None,
-    window: flags.Window = None,
-    sets: flags.Set = None,
-    precision: flags.Precision = None,
-    recipe: flags.Recipe = None,
-    provider: flags.Provider = None,
-    draft_model: flags.DraftModel = None,
 ) -> None:
     """Serve a model through an OpenAI-compatible API."""
     try:
@@ -58,15 +53,6 @@ def serve(
     if api_key == "":
         raise InputError("--api-key is empty.")
     check_key(api_key or "")
-    choices = choose(
-        sets,
-        max_tokens=max_tokens,
-        window=window,
-        precision=precision,
-        recipe=recipe,
-        provider=provider,
-        draft_model=draft_model,
-    )
     with listen(host, port, has_key=api_key is not None) as listener:
         public = is_public(listener)
         policy = Policy(

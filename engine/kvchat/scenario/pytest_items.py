@@ -47,14 +47,15 @@ class ScenarioTest(pytest.Item):
 
 def _runner(config: pytest.Config) -> Runner:
     if _RUNNER not in config.stash:
+        from kvchat.cli.choices import choose
         from kvchat.cli.run import open_runner
 
         option = config.option
+        sets = [*_share_of_cores(config), *(option.kvchat_set or ())]
         config.stash[_RUNNER] = runner = open_runner(
-            [*_share_of_cores(config), *(option.kvchat_set or ())],
+            choose(sets, endpoint=option.kvchat_endpoint, verify=option.kvchat_verify or None),
             model=option.kvchat_model,
             endpoint=option.kvchat_endpoint,
-            verify=option.kvchat_verify,
             allow_code=option.kvchat_allow_code,
             approve_tools=option.kvchat_approve_tools,
         )
