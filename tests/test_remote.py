@@ -1,9 +1,10 @@
 """Remote against kvchat's own server, with the engine as oracle, and against stand-ins."""
 
 import json
+import random
 import socket
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import pytest
@@ -16,6 +17,7 @@ from kvchat import (
     Grammar,
     InputError,
     KvchatError,
+    Message,
     OutputError,
     Regex,
     Remote,
@@ -23,6 +25,7 @@ from kvchat import (
     Settings,
     SetupError,
     Started,
+    Tool,
     TurnError,
     WindowError,
 )
@@ -106,6 +109,8 @@ def test_through_kvchats_server_every_reply_and_figure_equals_the_engines(engine
         assert isinstance(next(Chat(remote, max_tokens=1).stream("Hi")), Started)
         with pytest.raises(WindowError, match="window of 16"):
             Chat(remote, window=16).ask("Hi")
+        with pytest.raises(InputError, match="token ids"):
+            final_reply(remote.generate(Request(raw=(-1,))))
         with pytest.raises(OutputError):
             Chat(remote, max_tokens=1).ask("Hi", output=Regex("[0-9]{40}"))
     assert served == converse(engine)
@@ -189,6 +194,34 @@ def test_a_servers_bad_answer_fails_the_turn_with_the_cause(peer, reply, options
         chat.ask("Hi", **options)
 
 
+def test_any_stream_from_a_server_ends_in_text_or_a_turn_error(peer, monkeypatch):
+    chance, junk = random.Random(3), [None, True, -1, 0.5, "", "{", [], [[]], ["a"], {}, {"a": 1}]
+
+    def damaged(value):
+        if chance.random() < 0.04:
+            return chance.choice(junk)
+        if isinstance(value, dict):
+            return {key: damaged(item) for key, item in value.items()}
+        return list(map(damaged, value)) if isinstance(value, list) else value
+
+    chunks = [
+        {"kvchat": {"progress": {"stage": "prefill"}, "reply": {"passes": 1}}},
+        delta(reasoning="Hm.", content="Well."),
+        calling(name="weather", arguments='{"city": "Oslo"}'),
+        delta("tool_calls") | {"usage": {"prompt_tokens": 9, "prompt_tokens_details": {}}},
+    ]
+    request = Request((Message("user", "Rain?"),), tools=(Tool.of(weather).spec,))
+    answered = 0
+    with Remote(peer.url) as remote:
+        monkeypatch.setattr(remote._endpoint, "stream", lambda *_: (damaged(c) for c in chunks))
+        for _ in range(500):
+            with suppress(TurnError):
+                for event in remote.generate(request):
+                    assert isinstance(getattr(event, "text", ""), str)
+                answered += 1
+    assert 50 < answered < 450
+
+
 def test_nothing_meant_for_another_server_is_sent(peer, monkeypatch):
     for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
         monkeypatch.setenv(f"OPENAI_{name}", "secret")
@@ -238,5 +271,5 @@ def test_a_server_that_is_down_is_reported():
 def test_a_missing_client_says_what_to_install(peer, monkeypatch):
     monkeypatch.delitem(sys.modules, "kvchat.remote.endpoint", raising=False)
     monkeypatch.setitem(sys.modules, "openai", None)
-    with pytest.raises(SetupError, match=r"\[remote\]"):
+    with pytest.raises(SetupError, match=r"pip install.*openai"):
         Remote(peer.url)

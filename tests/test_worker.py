@@ -18,6 +18,7 @@ from kvchat import (
     Worker,
     WorkerError,
 )
+from kvchat.cache import disk
 from support import SMALL
 
 EXACT = {"temperature": 0, "seed": 1, "max_tokens": 8}
@@ -102,7 +103,8 @@ def test_the_cache_can_be_seen_and_cleared(worker):
     assert chat.ask("Again").cache == "cold"
 
 
-def test_a_dead_child_is_an_error_and_the_next_request_starts_another(worker):
+def test_a_dead_child_is_an_error_and_the_next_request_starts_another(worker, tmp_path):
+    worker.reopen_cache(tmp_path)
     chat = Chat(worker)
     events = chat.stream("Tell a tale.", **ENDLESS)
     until_text(events)
@@ -114,6 +116,8 @@ def test_a_dead_child_is_an_error_and_the_next_request_starts_another(worker):
     assert chat.messages == []
     assert chat.ask("Hi", **EXACT).text
     assert worker.pid != old
+    worker.reopen_cache()
+    assert disk.usage(tmp_path).files
 
 
 def test_what_the_child_prints_stays_out_of_the_protocol(tmp_path, monkeypatch):

@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     from kvchat.files import parse_json as parse_json
     from kvchat.files import read_json as read_json
     from kvchat.files import read_text as read_text
+    from kvchat.images import IMAGE_SUFFIXES as IMAGE_SUFFIXES
     from kvchat.images import Image as Image
     from kvchat.messages import Message as Message
     from kvchat.messages import ToolCall as ToolCall
@@ -81,7 +82,7 @@ _NAMES_BY_MODULE = {
         "ToolFinished ToolStarted"
     ),
     "files": "decode_text parse_json read_json read_text",
-    "images": "Image",
+    "images": "IMAGE_SUFFIXES Image",
     "messages": "Message ToolCall ToolSpec",
     "recipes": "from_pretrained",
     "remote": "Remote",

@@ -2,6 +2,10 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 
 class KvchatError(Exception):
@@ -40,6 +44,12 @@ def missing_extra(extra: str, needed_for: str) -> SetupError:
     lines = (line.partition(";") for line in requires("kvchat") or ())
     packages = " ".join(f'"{package}"' for package, _, marker in lines if extra in marker)
     return SetupError(f"{needed_for} needs kvchat's '{extra}' extra. Run: pip install {packages}")
+
+
+def first_fault(error: "ValidationError", *within: str) -> str:
+    """A sentence with the place and the cause."""
+    fault = error.errors()[0]
+    return f"{'.'.join(map(str, (*within, *fault['loc'])))}: {fault['msg']}."
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:

@@ -14,6 +14,10 @@ from kvchat.messages import Message, Role, ToolCall, ToolSpec
 Json = dict[str, Any]
 T = TypeVar("T")
 
+SETTINGS = ("max_tokens", "temperature", "top_p", "seed", "stop")
+"""Those that OpenAI's API has too, under the same names."""
+SETTINGS_BEYOND_OPENAI = ("min_tokens", "top_k", "min_p", "repetition_penalty")
+
 MAX_IMAGES = 100
 """In one conversation. A few bytes of PNG can take seconds to decode."""
 

@@ -5,7 +5,8 @@ from typing import Literal
 
 import pytest
 
-from kvchat import Chat, InputError, Text, Tool, ToolStarted, TurnError
+from kvchat import Chat, InputError, Text, Tool, ToolCall, ToolStarted, TurnError
+from support.chatting import Puppet
 from support.scripted import NAN
 
 
@@ -123,8 +124,22 @@ def test_a_failed_retry_keeps_the_old_answer(scripted):
     assert chat.messages[-1].content == "Good."
 
 
+@pytest.mark.parametrize("tool", ["weather", {"name": "weather"}, json])
+def test_a_tools_name_in_place_of_the_tool_is_refused_as_such(tool):
+    with pytest.raises(InputError, match="a function itself"):
+        Chat(Puppet(), tools=[tool])
+
+
+def test_words_before_a_call_are_no_part_of_a_typed_value():
+    def count():
+        return 3
+
+    puppet = Puppet(["Let me see.", ToolCall("count", {}, "1")], ["3"])
+    assert Chat(puppet, tools=[count]).ask("How many?", output=int).value == 3
+
+
 def test_an_unknown_tool_choice_points_to_the_nearest(scripted):
     def weather(): ...
 
-    with pytest.raises(InputError, match="Did you mean 'weather'"):
+    with pytest.raises(InputError, match=r"Did you mean 'weather'\? Or .* list of tools"):
         Chat(scripted(), tools=[weather]).ask("Go", tool_choice="wether")

@@ -153,5 +153,5 @@ def test_a_bad_configuration_is_refused_with_its_place(config, fault):
 def test_a_missing_sdk_says_what_to_install(monkeypatch):
     monkeypatch.delitem(sys.modules, "kvchat.agent.mcp_link", raising=False)
     monkeypatch.setitem(sys.modules, "mcp", None)
-    with pytest.raises(SetupError, match=r"\[mcp\]"), McpServers({"example": STDIO}):
+    with pytest.raises(SetupError, match=r"install.*mcp"), McpServers({"example": STDIO}):
         pass

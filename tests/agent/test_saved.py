@@ -83,13 +83,20 @@ def test_a_torn_last_line_costs_only_itself(cut, kept):
     assert ("".join(one.typed for one in chat.turns), faults) == (kept + "c", [])
 
 
+def full(descriptor):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def test_a_first_save_on_a_full_disk_leaves_no_file_and_no_image(monkeypatch):
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(SetupError, match="No space left"):
+        saved(turn("a", images=(Image.open(PIL.Image.new("RGB", (2, 2))),)))
+    assert not list(ChatStore().folder.glob("[!.]*"))
+
+
 def test_a_full_disk_leaves_the_file_whole_and_the_next_save_catches_up(monkeypatch):
     chat, log = saved(turn("a"))
     longer = replace(chat, turns=(*chat.turns, turn("b")))
-
-    def full(descriptor):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
     with monkeypatch.context() as patch, pytest.raises(SetupError, match="No space left"):
         patch.setattr(os, "fsync", full)
         log.save(longer)

@@ -15,6 +15,7 @@ from kvchat.cache import disk
 from kvchat.scenario.loader import load
 from kvchat.scenario.runner import Runner
 from kvchat_tui.app.colors import DARK
+from kvchat_tui.app.draft import DraftReader
 from kvchat_tui.app.transcript.markdown import MarkdownLines
 from kvchat_tui.session.attachments import mentions, question_from
 from kvchat_tui.session.meter import Meter
@@ -48,7 +49,10 @@ def test_commands_shape_the_next_request_and_outlast_a_restart():
     chat("/system Be brief.", "/set top_k=3 seed=2", "/set seed=", "/schema s.json", "a")
     chat("/regex [0-9]+", "b", '/grammar start: "x"', "c", "/free", "/tools on", "//d")
     chat("/choice yes | no")
-    Recorder(puppet, resume=chat.session.conversation.id)("e")
+    resumed = Recorder(puppet, resume=chat.session.conversation.id)
+    resumed("e", "/new", f"/resume {chat.session.conversation.id}")
+    kept = "replies held to a choice (/free), its own system text (/system), top_k=3 (/set)"
+    assert resumed.warnings == [f"This chat goes on with {kept}, tools on (/tools)."] * 2
     kinds = [type(request.output).__name__ for request in puppet.requests]
     assert kinds == ["JsonSchema", "Regex", "Grammar", "NoneType", "Choice"]
     first, *_, last = puppet.requests
@@ -104,14 +108,16 @@ def test_two_windows_on_one_chat_each_keep_their_turns():
     assert "Another window" in two.warnings[0]
 
 
-def test_a_disk_that_refuses_is_reported_once_and_made_up_for():
+@pytest.mark.parametrize("more", [[], ["three"]])
+def test_a_disk_that_refuses_is_reported_once_and_made_up_for(more):
     Path("chats").touch()  # Unlike a read-only folder, this stops root too.
     chat = Recorder(Puppet(), store=ChatStore(Path("chats")))
     chat("one", "two")
     assert len(chat.warnings) == 1 and "Can't save" in chat.warnings[0]
     Path("chats").unlink()
-    chat("three")
-    assert [listed.turns for listed in chat.session.store.search()] == [3]
+    chat(*more)
+    chat.session.close()
+    assert [listed.turns for listed in chat.session.store.search()] == [2 + len(more)]
 
 
 def test_an_exported_scenario_replays_to_the_same_replies(engine):
@@ -147,6 +153,28 @@ def test_a_mention_attaches_a_file_and_other_at_signs_stay_text():
     )
     assert missing == ["b.txt"]
     assert [one.name for one in mentions(r'@"C:\data\new pic.png"')] == [r"C:\data\new pic.png"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "read"),
+    [
+        ("@a.png @a.png Which is red?", "Which is red?"),
+        ("Which is red? @a.png @a.png", "Which is red?"),
+        ("Compare @a.png with @a.png", "Compare a.png with a.png"),
+    ],
+)
+def test_an_images_name_is_read_only_as_part_of_a_sentence(typed, read):
+    PIL.Image.new("RGB", (4, 4)).save("a.png")
+    message, _ = question_from(typed)
+    assert (message.content, len(message.images)) == (read, 2)
+
+
+def test_a_draft_with_an_image_is_marked_as_an_estimate(engine):
+    PIL.Image.new("RGB", (4, 4)).save("a.png")
+    Path("a.txt").write_text("Hi", encoding="utf-8")
+    reader, file = DraftReader(), engine.info.tokenizer_file
+    drafts = (reader.read(text, file, DARK) for text in ("@a.txt Hm?", "@a.png Hm?"))
+    assert [draft.count.exact for draft in drafts] == [True, False]
 
 
 def test_the_meter_counts_as_the_tokenizer_does_or_marks_an_estimate(engine):
@@ -210,7 +238,7 @@ def test_plain_chat_survives_kill_resumes_warm_and_deletes_its_snapshots(engine)
     cp1252 = {"PYTHONIOENCODING": "cp1252"}
     done = kvchat(*flags, "--continue", stdin=lines.encode("utf-16"), env=cp1252)
     assert (done.returncode, done.stdout.splitlines()[1:]) == (2, ["✓ 東京"])
-    assert "not answered: A long tale." in done.stderr
+    assert "not answered: A long tale." in done.stderr and "held to a regex" in done.stderr
     store = ChatStore()
     chat, _ = store.log(store.latest()).load()
     assert [turn.answer for turn in chat.turns] == ["ok", "✓ 東京"]

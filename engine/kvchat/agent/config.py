@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from kvchat.errors import InputError, suggest
+from kvchat.errors import InputError, first_fault, suggest
 from kvchat.files import home, parse_json, read_text
 from kvchat.settings import Settings
 
@@ -46,9 +46,7 @@ class Config(BaseModel):
             config = cls.model_validate({k: v for k, v in known.items() if v is not None})
             Settings().updated(**config.settings)
         except ValidationError as error:
-            fault = error.errors()[0]
-            place = ".".join(map(str, fault["loc"]))
-            raise InputError(f"{path}: {place}: {fault['msg']}.") from None
+            raise InputError(f"{path}: {first_fault(error)}") from None
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
         return config

@@ -23,6 +23,10 @@ class Rule:
     kind: Literal["json_schema", "regex", "choice", "grammar"]
     source: dict[str, Any] | bool | list[str] | str
 
+    @property
+    def label(self) -> str:
+        return self.kind.replace("json_", "JSON ")
+
     def constraint(self) -> Constraint:
         kinds: dict[str, Any] = {
             "json_schema": JsonSchema,

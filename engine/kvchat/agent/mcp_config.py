@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from kvchat.errors import InputError
+from kvchat.errors import InputError, first_fault
 
 
 class ServerConfig(BaseModel):
@@ -44,8 +44,7 @@ def _server(entry: Any, place: str) -> ServerConfig:
     try:
         server = ServerConfig.model_validate(entry)
     except ValidationError as error:
-        fault = error.errors()[0]
-        raise InputError(f"{'.'.join(map(str, (place, *fault['loc'])))}: {fault['msg']}.") from None
+        raise InputError(first_fault(error, place)) from None
     if bool(server.command) == bool(server.url):
         raise InputError(f"{place} needs either a command or a url.")
     if server.type and (server.type == "stdio") != bool(server.command):

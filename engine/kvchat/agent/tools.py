@@ -48,6 +48,8 @@ class Tool:
         timeout: float | None = 60.0,
     ) -> Self:
         """A function as a tool: its signature is the schema, and its docstring the description."""
+        if not callable(function):
+            raise InputError(f"A tool is a function itself, or a Tool, not {function!r:.60}.")
         if not (name := getattr(function, "__name__", "")):
             raise InputError(f"A {type(function).__name__} has no name. Wrap it in a function.")
         try:

@@ -10,7 +10,7 @@ from kvchat.constraints import Constraint, JsonSchema, Regex
 from kvchat.errors import InputError, OutputError, TurnError, WindowError
 from kvchat.events import Event, Reasoning, Reply, Text
 from kvchat.messages import ToolCall
-from kvchat.openai_format import Json, calls_from_openai, reasoning_of
+from kvchat.openai_format import Json, calls_from_openai, field_of, reasoning_of
 from kvchat.remote import extension
 from kvchat.request import Request
 
@@ -37,7 +37,7 @@ class Answer:
         for choice in chunk.get("choices") or ():
             self._finish = choice.get("finish_reason") or self._finish
             delta = choice.get("delta") or {"content": choice.get("text")}
-            thought, text = reasoning_of(delta, "delta"), delta.get("content")
+            thought, text = _words(delta)
             if thought or text or delta.get("tool_calls"):
                 self._first = self._first or perf_counter()
             self._add_to_calls(delta.get("tool_calls") or [])
@@ -104,6 +104,13 @@ class Answer:
                 raise OutputError(f"The model called {call.name!r}, which it was not offered.")
             JsonSchema(schemas[call.name]).check(call.arguments)
         return calls
+
+
+def _words(delta: Json) -> tuple[str, str]:
+    try:
+        return reasoning_of(delta, "delta"), field_of(delta, "content", str, "delta", "")
+    except InputError as error:
+        raise TurnError(f"The server's reply is malformed: {error}") from None
 
 
 def _count(figure: Any) -> int | None:

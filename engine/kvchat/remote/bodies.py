@@ -6,13 +6,19 @@ from typing import Any
 from kvchat.constraints import Choice, Constraint, JsonSchema, Regex
 from kvchat.constraints.text import literal
 from kvchat.errors import InputError, OutputError
-from kvchat.openai_format import Json, messages_to_openai, output_to_openai, tool_choice_to_openai
+from kvchat.openai_format import (
+    SETTINGS,
+    SETTINGS_BEYOND_OPENAI,
+    Json,
+    messages_to_openai,
+    output_to_openai,
+    tool_choice_to_openai,
+)
 from kvchat.remote import extension
 from kvchat.request import Request
 from kvchat.settings import Settings
 
-_STANDARD = ("max_tokens", "temperature", "top_p", "seed", "stop")
-_SAME_NAMES = {name: name for name in ("top_k", "min_p", "repetition_penalty", "min_tokens")}
+_SAME_NAMES = {name: name for name in SETTINGS_BEYOND_OPENAI}
 _LLAMA_NAMES = {"top_k": "top_k", "repetition_penalty": "repeat_penalty"}
 _FURTHER = {
     "llamacpp": _LLAMA_NAMES | {"min_p": "min_p", "cache": "cache_prompt"},
@@ -64,7 +70,7 @@ def _tools(request: Request, server: str) -> Json:
 
 
 def _settings(settings: Settings, server: str) -> Json:
-    names = {name: name for name in _STANDARD} | _FURTHER.get(server, {})
+    names = {name: name for name in SETTINGS} | _FURTHER.get(server, {})
     given = {name: value for name, value in settings.given().items() if value not in (None, ())}
     body = {names[name]: given.pop(name) for name in names if name in given}
     if server == "sglang" and body.get("top_k") == 0:

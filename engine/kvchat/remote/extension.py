@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, TypeAdapter, ValidationError
 
 from kvchat.constraints import Choice, Constraint, Grammar, JsonSchema, Regex
-from kvchat.errors import InputError, OutputError, SetupError, TurnError, WindowError
+from kvchat.errors import InputError, OutputError, SetupError, TurnError, WindowError, first_fault
 from kvchat.events import Progress, Reply, Started
 from kvchat.openai_format import Json
 from kvchat.request import Request
@@ -75,9 +75,7 @@ class Extras(BaseModel):
         try:
             return cls.model_validate(field)
         except ValidationError as error:
-            fault = error.errors()[0]
-            place = ".".join(map(str, (NAME, *fault["loc"])))
-            raise InputError(f"{place}: {fault['msg']}.") from None
+            raise InputError(first_fault(error, NAME)) from None
 
     def outputs(self) -> list[Constraint]:
         kinds: Any = ((Regex, self.regex), (Choice, self.choice), (Grammar, self.grammar))

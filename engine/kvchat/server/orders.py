@@ -16,11 +16,9 @@ from kvchat.server.faults import RefusalError
 from kvchat.server.policy import Policy
 from kvchat.settings import Settings
 
-_SETTINGS = ("max_tokens", "temperature", "top_p", "seed", "stop")
-_SETTINGS_BEYOND_OPENAI = ("min_tokens", "top_k", "min_p", "repetition_penalty")
+_SETTINGS = openai_format.SETTINGS + openai_format.SETTINGS_BEYOND_OPENAI
 _HONOURED = (
     *_SETTINGS,
-    *_SETTINGS_BEYOND_OPENAI,
     "model",
     "messages",
     "stream",
@@ -120,7 +118,7 @@ def _settings(body: Json, extras: extension.Extras, policy: Policy, model: Model
     window = policy.settings.window or model.window
     # An OpenAI client can't see that turns were dropped, so by default none are.
     changes: Json = {"overflow": "error"} | policy.settings.given()
-    changes |= {name: body[name] for name in _SETTINGS + _SETTINGS_BEYOND_OPENAI if name in body}
+    changes |= {name: body[name] for name in _SETTINGS if name in body}
     if "max_completion_tokens" in body:
         changes["max_tokens"] = body["max_completion_tokens"]
     settings = Settings().updated(**changes | _thinking(body) | extras.settings)

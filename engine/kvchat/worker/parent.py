@@ -31,6 +31,7 @@ class Worker:
         """Takes what Engine takes. An exception from `on_progress` abandons the start."""
         self._model = model
         self._options = options
+        self._folder: str | Path | None = None
         self._on_progress = on_progress
         self._turnstile = Turnstile()
         self._process, self.info = self._start()
@@ -58,16 +59,21 @@ class Worker:
         with self._turnstile.idle():
             self._finish(self._living().call("clear_cache", chat_id))
 
-    def restart(self) -> None:
-        """Go on with a new child. Only the disk cache survives."""
+    def reopen_cache(self, folder: str | Path | None = None) -> None:
+        """Lose all that isn't on disk, as a restart would, and go on with this snapshot folder."""
         with self._turnstile.idle():
-            self._stop()
-            self._living()
+            self._finish(self._living().call("reopen_cache", folder))
+            self._folder = folder
 
     def close(self) -> None:
         """Finish writing snapshots, and end the child."""
         self._turnstile.close()
-        self._stop()
+        try:
+            if self._process.alive:
+                with suppress(WorkerError):
+                    self._finish(self._process.call("close"))
+        finally:
+            self._process.end()
 
     def __enter__(self) -> Self:
         return self
@@ -83,6 +89,8 @@ class Worker:
         if not self._process.alive:
             self._process.end()
             self._process, self.info = self._start()
+            if self._folder:
+                self._finish(self._process.call("reopen_cache", self._folder))
         return self._process
 
     def _start(self) -> tuple[Process, ModelInfo]:
@@ -92,14 +100,6 @@ class Worker:
         except BaseException:
             process.end()
             raise
-
-    def _stop(self) -> None:
-        try:
-            if self._process.alive:
-                with suppress(WorkerError):
-                    self._finish(self._process.call("close"))
-        finally:
-            self._process.end()
 
     def _finish(self, call: Generator[Any, None, Any]) -> Any:
         with closing(call):

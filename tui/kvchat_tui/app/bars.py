@@ -19,7 +19,7 @@ class TitleBar(LinesView):
         facts = [name.replace("\\", "/").rpartition("/")[2]]
         facts += [slot.info.precision or "", slot.info.device] if slot.info else []
         modes = [
-            setup.rule.kind.replace("_", " ") if setup.rule else "",
+            setup.rule.label if setup.rule else "",
             "tools" if session.toolbox.in_use(setup) else "",
         ]
         light = colors.error if slot.error else colors.reused if slot.info else colors.prefilled

@@ -1,8 +1,8 @@
 """What the draft would send: how many tokens, and a preview of what it attaches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import islice, zip_longest
+from itertools import zip_longest
 from pathlib import Path
 from threading import Lock
 
@@ -40,12 +40,16 @@ class DraftReader:
             if not text or commands.split(text) or text == "/":
                 return Draft()
             texts, cards = [text], []
-            for mention in islice((one for one in mentions(text) if one.exists), _PREVIEWED):
+            attached = [mention for mention in mentions(text) if mention.exists]
+            for mention in attached[:_PREVIEWED]:
                 try:
                     cards.append(self._card(mention, texts, colors))
                 except (InputError, OSError) as error:
                     cards.append([line((str(error), colors.error))])
-            return Draft(self._meter.count("\n\n".join(texts)), _side_by_side(cards))
+            count = self._meter.count("\n\n".join(texts))
+            # Images aren't counted, nor are the files beyond those shown.
+            whole = len(texts) == 1 + len(attached)
+            return Draft(replace(count, exact=count.exact and whole), _side_by_side(cards))
 
     def _card(self, mention: Mention, texts: list[str], colors: Colors) -> list[Strip]:
         content = _open(mention.path, mention.path.stat().st_mtime_ns, mention.is_image)

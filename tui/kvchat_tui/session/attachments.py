@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from kvchat import Image, InputError, Message, user_message
+from kvchat import IMAGE_SUFFIXES, Image, InputError, Message, user_message
 
 MAX_MENTIONS = 200
-_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
 # Code comes first and is passed over, so that a pasted decorator is never taken for a file.
 _MENTION = re.compile(r'```(?s:.*?)(?:```|\Z)|`[^`\n]*`|(?<!\S)@(?:"([^"\n]+)"|(\S+))')
 _PUNCTUATION = ".,;:!?)'\""
@@ -31,7 +30,7 @@ class Mention:
 
     @property
     def is_image(self) -> bool:
-        return self.name.lower().endswith(_IMAGE_SUFFIXES)
+        return self.name.lower().endswith(IMAGE_SUFFIXES)
 
 
 def expand(name: str) -> Path:
@@ -63,7 +62,7 @@ def question_from(text: str, known: Sequence[Image] = ()) -> tuple[Message, list
     `known` are the images of a question that is being edited, whose files may have gone.
     """
     files: dict[Path, None] = {}
-    images, missing, pieces, position = [], [], [], 0
+    images, missing, words, position = [], [], "", 0
     for mention in mentions(text):
         if mention.is_image:
             images.append(_image(mention, known))
@@ -72,11 +71,11 @@ def question_from(text: str, known: Sequence[Image] = ()) -> tuple[Message, list
         else:
             missing.append(mention.name)
             continue
-        at_an_end = not text[: mention.start].strip() or not text[mention.end :].strip()
-        name = "" if mention.is_image and at_an_end else mention.name
-        pieces += [text[position : mention.start], name]
+        words += text[position : mention.start]
+        in_a_sentence = words.rstrip(" ")[-1:] not in ("", *".?!:\n")
+        words += mention.name if in_a_sentence or not mention.is_image else ""
         position = mention.end
-    words = "".join([*pieces, text[position:]])
+    words += text[position:]
     return user_message(words.strip() if images else words, list(files), images), missing
 
 

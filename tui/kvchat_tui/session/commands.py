@@ -1,6 +1,5 @@
 """Slash commands. Each is a function, and its docstring is its help."""
 
-import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -152,7 +151,7 @@ def _set(session: Session, text: str) -> None:
             del settings[name]
     Settings().updated(**settings)
     session.set_up(settings=settings)
-    pairs = " ".join(f"{name}={json.dumps(value)}" for name, value in settings.items())
+    pairs = figures.settings(settings)
     session.front.say(f"Settings: {pairs}" if pairs else "Every setting has its default.")
 
 
@@ -238,7 +237,7 @@ def _index(session: Session, number: str) -> int:
 def _hold(session: Session, rule: Rule) -> None:
     rule.constraint()
     session.set_up(rule=rule)
-    session.front.say(f"Replies are held to this {rule.kind.replace('_', ' ')}, until /free.")
+    session.front.say(f"Replies are held to this {rule.label}, until /free.")
 
 
 COMMANDS = {

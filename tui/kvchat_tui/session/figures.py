@@ -1,7 +1,7 @@
 """Figures in words. One that a server doesn't report is left out."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from kvchat import CacheState, ToolCall, Turn
 
@@ -53,6 +53,10 @@ def last_miss(turns: Sequence[Turn]) -> str:
 def call(call: ToolCall) -> str:
     pairs = (f"{k}={json.dumps(value, ensure_ascii=False)}" for k, value in call.arguments.items())
     return f"{call.name}({', '.join(pairs)})"
+
+
+def settings(values: Mapping[str, object]) -> str:
+    return " ".join(f"{name}={json.dumps(value)}" for name, value in values.items())
 
 
 def memory(state: CacheState) -> str:

@@ -22,6 +22,10 @@ class Launch:
     mcp_servers: dict[str, dict[str, Any]] = field(default_factory=dict)
     approve_tools: bool = False
 
+    @property
+    def new_setup(self) -> Setup:
+        return self.overriding(self.defaults)
+
     def overriding(self, setup: Setup) -> Setup:
         flags = self.flags
         return replace(

@@ -22,6 +22,7 @@ from kvchat import (
     Turn,
     WorkerError,
 )
+from kvchat_tui.session import figures
 from kvchat_tui.session.attachments import question_from
 from kvchat_tui.session.front import Front
 from kvchat_tui.session.launch import Launch
@@ -53,11 +54,14 @@ class Session:
                 self._load(self.launch.resume)
                 setup = self.launch.overriding(self.conversation.setup)
                 self.conversation = replace(self.conversation, setup=setup)
+                self._tell_setup()
         finally:
             saved = None if self.launch.remote else self.conversation.setup.model
             self.slot.load(self.launch.flags.model or saved or self.launch.defaults.model)
 
     def close(self) -> None:
+        if self._unsaved:
+            self._change()
         self.slot.close()
         self.toolbox.close()
 
@@ -106,7 +110,7 @@ class Session:
         self._change(setup=replace(self.conversation.setup, **changes))
 
     def new(self) -> None:
-        self._begin(Conversation(self.launch.overriding(self.launch.defaults)))
+        self._begin(Conversation(self.launch.new_setup))
 
     def fork(self, length: int | None = None) -> None:
         self._begin(self.conversation.fork(length))
@@ -114,6 +118,7 @@ class Session:
 
     def resume(self, chat_id: str) -> None:
         self._load(chat_id)
+        self._tell_setup()
         if (model := self.conversation.setup.model) and not self.launch.remote:
             self.slot.load(model)
 
@@ -211,12 +216,27 @@ class Session:
     def _load(self, chat_id: str) -> None:
         log = self.store.log(chat_id)
         self.conversation, faults = log.load()
-        self._log = log
+        self._log, self._unsaved = log, False
         for fault in faults:
             self.front.warn(fault)
         if (pending := self.conversation.pending) and not self._recover(pending):
             self.front.warn(f"This question was not answered: {pending.turn.typed:.200}")
             self.front.give_back(pending.turn.typed)
+
+    def _tell_setup(self) -> None:
+        """A saved chat brings its own, which would otherwise shape replies unannounced."""
+        setup, usual = self.conversation.setup, self.launch.new_setup
+        kept = []
+        if setup.rule:
+            kept.append(f"replies held to a {setup.rule.label} (/free)")
+        if setup.system and setup.system != usual.system:
+            kept.append("its own system text (/system)")
+        if own := {k: v for k, v in setup.settings.items() if usual.settings.get(k) != v}:
+            kept.append(f"{figures.settings(own)} (/set)")
+        if self.toolbox.in_use(setup) and not self.toolbox.in_use(usual):
+            kept.append("tools on (/tools)")
+        if kept:
+            self.front.warn(f"This chat goes on with {', '.join(kept)}.")
 
     def _begin(self, conversation: Conversation) -> None:
         self.conversation = conversation

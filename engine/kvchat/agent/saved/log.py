@@ -51,11 +51,7 @@ class ChatLog:
             with FileLock(self.path.with_name(".lock"), timeout=_LOCK_SECONDS, mode=0o600):
                 if not self._is_current():
                     return False
-                if conversation.blank and not self._damaged:
-                    self.remove()
-                else:
-                    self._append(self._lines(conversation))
-                    self._saved = conversation
+                self._write(conversation)
         except OSError as error:
             raise SetupError(
                 f"Can't save the chat in {self.path.parent}: {error.strerror or error}."
@@ -67,6 +63,18 @@ class ChatLog:
             shutil.rmtree(self.path.with_suffix(""))
         self.path.unlink(missing_ok=True)
         self._saved, self._length = None, 0
+
+    def _write(self, conversation: Conversation) -> None:
+        if conversation.blank and not self._damaged:
+            self.remove()
+            return
+        try:
+            self._append(self._lines(conversation))
+        except OSError:
+            if self._saved is None:  # No chat would be listed, by which to delete what is left.
+                self.remove()
+            raise
+        self._saved = conversation
 
     def _is_current(self) -> bool:
         if (self.path.stat().st_size if self.path.exists() else 0) == self._length:
