@@ -44,7 +44,7 @@ class TorchRuntime:
     def open(self, window: int) -> Sequence:
         return TorchSequence(self._model, self.abilities, window)
 
-    def open_batch(self, size: int, window: int) -> Batch:
+    def open_batch(self, size: int, window: int, adapter: Adapter | None) -> Batch:
         cache = None
 
         def feed(rows: list[list[int]]) -> Logits:
@@ -92,7 +92,7 @@ class TorchSequence(Sequence):
 
     def _run(self, tokens: list[int], rows: int) -> Logits:
         if min(tokens) < 0 or max(tokens) >= self._model.get_input_embeddings().num_embeddings:
-            raise TurnError("The prompt has a token that this model's vocabulary lacks.")
+            raise InputError("The prompt has a token that this model's vocabulary lacks.")
         self._settle()
         logits, self._cache = _forward(self._model, [tokens], self._cache, keep=rows)
         self._held += len(tokens)
