@@ -15,8 +15,9 @@ from kvchat.cache.blocks import as_tokens
 from kvchat.cache.cache import Cache
 from kvchat.cache.explain import Explainer, Trail
 from kvchat.decoding.draft_model import DraftModel
-from kvchat.decoding.drafts import PromptLookup
+from kvchat.decoding.drafts import Drafter, Guesser
 from kvchat.decoding.guide import Guides
+from kvchat.decoding.lookup import Lookup
 from kvchat.decoding.pen import Language, Pen
 from kvchat.decoding.reply import ReplyWriter
 from kvchat.decoding.sampling import Sampler
@@ -63,7 +64,7 @@ class Engine:
             tokenizer_file=profile.folder / "tokenizer.json",
         )
         self._sampling = profile.sampling
-        self._drafter = self._load_drafter(on_progress)
+        self._drafter = Drafter(self._load_guesser(on_progress), self.template.vocabulary)
         self._fitter = Fitter(self.template)
         self._summaries = Summaries()
         self._explainer = Explainer(self.template.vocabulary)
@@ -99,16 +100,16 @@ class Engine:
             request, as_tokens(prompt.ids), prompt.dropped_turns, lease
         )
 
-        self._drafter.begin()
+        self._drafter.begin(prompt.ids)
+        most = min(settings.max_tokens or window, window - length)
         stepper = Stepper(
             lease.sequence,
             prompt.ids,
-            window=window,
+            limit=length + most,
             exact=exact,
             chunk_size=settings.chunk_size,
             drafter=self._drafter if settings.draft else None,
         )
-        most = min(settings.max_tokens or window, window - length)
         sampler = Sampler.of(settings, self._sampling)
         pen = Pen(self.language, stepper, sampler, cancel, least=settings.min_tokens, most=most)
         writer = ReplyWriter(self.language, pen, request, prompt)
@@ -215,9 +216,9 @@ class Engine:
             self.runtime, memory, Path(folder or home("snapshots")), self.options.disk_cache
         )
 
-    def _load_drafter(self, on_progress: OnProgress) -> PromptLookup:
+    def _load_guesser(self, on_progress: OnProgress) -> Guesser:
         if self.options.draft_model is None:
-            return PromptLookup(self.template.vocabulary)
+            return Lookup(self.template.vocabulary)
         if not self.runtime.abilities.drafts:
             raise SetupError(f"{self.info.name} can't check drafts on {self.info.device}.")
         # A second pool of spinning threads would take the cores from the first.

@@ -33,7 +33,6 @@ class Request:
         choices = ["auto", "none", *(["required"] if names else []), *names]
         if self.tool_choice not in choices:
             advice = suggest(self.tool_choice, choices)
-            advice += " Or is the name mistyped in the list of tools?" if names else ""
             raise InputError(f"tool_choice can't be '{self.tool_choice}' here. {advice}")
 
     @property

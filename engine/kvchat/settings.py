@@ -26,7 +26,7 @@ class Settings(BaseModel):
 
     max_tokens: int | None = Field(default=None, ge=1, description="The most tokens in a reply.")
     min_tokens: int = Field(default=0, ge=0, description="The model may not stop before this many.")
-    temperature: float | None = Field(default=None, ge=0, description="0 is greedy.")
+    temperature: float | None = Field(default=None, ge=0, le=100, description="0 is greedy.")
     top_k: int | None = Field(
         default=None, ge=0, description="Sample among the k likeliest; 0 is all."
     )
@@ -34,7 +34,9 @@ class Settings(BaseModel):
     min_p: float | None = Field(
         default=None, ge=0, le=1, description="Skip tokens this far below the top."
     )
-    repetition_penalty: float | None = Field(default=None, gt=0, description="1 is none.")
+    repetition_penalty: float | None = Field(
+        default=None, ge=0.01, le=100, description="1 is none."
+    )
     seed: int | None = Field(default=None, description="Makes sampling repeatable.")
     stop: StopStrings = Field(default=(), description="Strings that end a free-text reply.")
     window: int | None = Field(default=None, ge=16, description="Tokens of prompt plus reply.")

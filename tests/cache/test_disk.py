@@ -81,8 +81,9 @@ def test_a_full_disk_fails_no_turn_and_leaves_no_scraps(tiny, tmp_path, monkeypa
 
 
 def test_a_folder_that_cannot_be_made_fails_no_turn(tiny, tmp_path):
-    (tmp_path / "file").touch()
-    assert ask(tiny(), tmp_path / "file" / "snapshots").completion_tokens == 8
+    with Engine(tiny(), cache_folder=tmp_path / "file" / "snapshots") as engine:
+        (tmp_path / "file").touch()
+        assert Chat(engine, min_tokens=8, max_tokens=8).ask(DOCUMENT).completion_tokens == 8
 
 
 def test_the_oldest_go_first_under_the_cap(tiny, tmp_path):

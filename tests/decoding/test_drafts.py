@@ -1,7 +1,12 @@
+from itertools import islice, pairwise
+from random import Random
+
 import pytest
 
 from kvchat import Chat, Engine, InputError
-from kvchat.decoding.drafts import PromptLookup
+from kvchat.decoding.costs import PassCosts
+from kvchat.decoding.drafts import Drafter
+from kvchat.decoding.lookup import Lookup
 from support import MEDIUM, SMALL, templates
 
 TEXT = (
@@ -30,26 +35,60 @@ def test_a_string_that_copies_the_prompt_is_drafted_whatever_its_tokens(scripted
     assert drafted.passes <= 3 < 8 <= chat.retry(output=schema, draft=False).passes
 
 
-def proposal_after(outcomes, cost):
-    """How long a draft is, once this many have been right or wrong at this cost of a pass."""
-    drafter, tokens = PromptLookup(None), list(range(100, 140)) + list(range(100, 110))
-    for size in range(1, 17):
-        drafter.costs.record(len(tokens), size, cost(size))
-    for right in outcomes:
-        drafter.begin()
-        drafter.propose(tokens, 1, 100, None, padded=False)
-        drafter.propose([*tokens, 110 if right else 7], 1, 100, None, padded=False)
-    drafter.begin()
-    return len(drafter.propose(tokens, 1, 100, None, padded=False))
+def test_a_draft_runs_through_forced_tokens_into_the_next_value(scripted):
+    answer = '{"name": "Marta Lindqvist", "city": "Uppsala", "lamps": 125, "paid": true}'
+    kinds = {"name": "string", "city": "string", "lamps": "integer", "paid": "boolean"}
+    schema = {
+        "type": "object",
+        "properties": {key: {"type": kind} for key, kind in kinds.items()},
+        "required": list(kinds),
+    }
+    order = "I am Marta Lindqvist of Uppsala, and paid for 125 lamps."
+    chat = Chat(scripted(answer, answer))
+    drafted, plain = chat.ask(order, output=schema), chat.retry(output=schema, draft=False)
+    assert drafted.text == plain.text == answer
+    assert drafted.passes <= 5 < 20 <= plain.passes
 
 
-def test_the_length_adapts_to_acceptance_and_to_cost():
+def test_a_copy_is_taken_up_again_after_a_changed_word(engine):
+    vocabulary = engine.template.vocabulary
+    prompt, lookup = vocabulary.encode(TEXT), Lookup(vocabulary)
+    lookup.begin(prompt)
+    tokens = prompt + vocabulary.encode("The ferry leaves the north pier at eleven")
+    guesses = islice(lookup.guess(tokens, guided=False), 4)
+    assert vocabulary.decode(guess.token for guess in guesses) == ", calls at both"
+
+
+def test_the_length_adapts_to_acceptance_and_to_cost(engine):
+    vocabulary = engine.template.vocabulary
+    prompt = list(range(100, 140))
+    tokens = prompt + prompt[:10]
+
+    def length_after(outcomes, cost):
+        drafter = Drafter(Lookup(vocabulary), vocabulary)
+        for size in (1, 2, 4, 8, 16):
+            drafter.costs.record(len(tokens), size, cost(size))
+        for right in outcomes:
+            drafter.begin(prompt)
+            drafter.propose(tokens, 1, 100, None, padded=False)
+            drafter.propose([*tokens, 110 if right else 7], 1, 100, None, padded=False)
+        drafter.begin(prompt)
+        return len(drafter.propose(tokens, 1, 100, None, padded=False))
+
     def cheap(size):
         return 1 + size / 8
 
-    assert proposal_after([True] * 100, cheap) >= 4
-    assert proposal_after([False] * 200, cheap) == 0
-    assert proposal_after([True] * 100, float) == 0
+    assert length_after([True] * 100, cheap) >= 4
+    assert length_after([False] * 200, cheap) == 0
+    assert length_after([True] * 100, float) == 0
+
+
+def test_a_longer_pass_never_seems_cheaper():
+    costs, random = PassCosts(), Random(0)
+    for _ in range(200):
+        costs.record(100, random.randint(1, 80), random.random())
+        curve = costs.curve(100)[1:]
+        assert all(0 < shorter < longer for shorter, longer in pairwise(curve))
 
 
 def test_a_draft_model_saves_passes_and_changes_nothing():

@@ -19,6 +19,7 @@ class ScriptedEngine(Engine):
         self.replies = list(replies)
         self.prompts = []
         """The text of each prompt so far."""
+        self._drafter.costs.record = lambda *_: None  # So that drafts depend on no clock.
         real_open = self.runtime.open
 
         def open_scripted(window):

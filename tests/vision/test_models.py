@@ -55,7 +55,7 @@ def test_tokens_and_logits_match_transformers_on_both_paths(table, gemma):
 
     def logits(engine):
         ids = prompt_for(engine, user_message(READ, images=[picture]))
-        return Stepper(engine.runtime.open(256), ids, window=256).logits()
+        return Stepper(engine.runtime.open(256), ids, limit=256).logits()
 
     assert np.abs(logits(gemma) - expected).max() < 1e-3
     with Engine(VLM, precision="fp32", disable="snapshots") as plain:
@@ -119,7 +119,7 @@ def test_with_the_processor_text_keeps_the_cache_and_an_image_rebuilds_and_says_
     (live,) = gemma._cache._live
     ids = [*live.tokens, 100]
     warm = live.feed(ids[-1:])[-1]
-    cold = Stepper(gemma.runtime.open(256), ids, window=256).logits()
+    cold = Stepper(gemma.runtime.open(256), ids, limit=256).logits()
     assert np.abs(warm - cold).max() < 1e-3
 
     second = chat.ask(READ, images=[word("HARBOR")])
@@ -142,7 +142,7 @@ def test_an_image_beyond_the_providers_first_pass_is_refused(gemma):
     sequence.abilities = replace(sequence.abilities, chunk_limit=32)
     ids = prompt_for(gemma, user_message(COLOUR, images=[square("red")]))
     with pytest.raises(TurnError, match="only within its first 32"):
-        Stepper(sequence, ids, window=256).logits()
+        Stepper(sequence, ids, limit=256).logits()
 
 
 @pytest.mark.parametrize("path", ["table", "gemma"])

@@ -134,7 +134,7 @@ class Benchmark:
         sequence.truncate(0)
         sequence.adapt(self._adapter)
         sequence.reserve(self._window)
-        stepper = Stepper(sequence, [], window=self._window, chunk_size=plan.settings.chunk_size)
+        stepper = Stepper(sequence, [], limit=self._window, chunk_size=plan.settings.chunk_size)
 
         def feed(rows: list[list[int]]) -> Logits:
             stepper.tokens += rows[0]

@@ -107,7 +107,7 @@ class VisionBenchmark:
         sequence = engine.runtime.open(self._window)
         sequence.adapt(adapter_of(engine, settings))
         sequence.reserve(length)
-        stepper = Stepper(sequence, prompt, window=self._window, chunk_size=settings.chunk_size)
+        stepper = Stepper(sequence, prompt, limit=self._window, chunk_size=settings.chunk_size)
         times = [perf_counter()]
         while len(stepper.tokens) < length:
             check_finite(logits := stepper.logits())

@@ -83,6 +83,9 @@ class Guide:
         """How many of these tokens could come next."""
         return self._matcher.validate_tokens(tokens)
 
+    def fork(self) -> "Guide":
+        return Guide(self._matcher.deep_copy(), self._guides)
+
     def accept(self, tokens: list[int]) -> None:
         self._matcher.consume_tokens(tokens)
         self._check()

@@ -67,7 +67,7 @@ class Pen:
     def sample(self, guide: Guide | None = None, banned: Collection[int] = ()) -> int:
         """The model's next token, not yet written. Asking again gives the same, at no cost."""
         self._check_room()
-        logits = self._stepper.logits(guide.admits if guide else None)
+        logits = self._stepper.logits(guide)
         self.first_token_at = self.first_token_at or perf_counter()
         if not np.isfinite(logits.max()):
             self._stepper.discard()

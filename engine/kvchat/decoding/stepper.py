@@ -5,16 +5,16 @@ needed, and carries every token that is still waiting plus a draft of what may c
 that a grammar forced, drafts and exact mode's padding therefore need no code of their own.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from time import perf_counter
 
 import numpy as np
 
 from kvchat.decoding.drafts import Drafter
+from kvchat.decoding.guide import Guide
 from kvchat.runtime.base import Logits, Sequence
 
 DEFAULT_CHUNK = 256
-Admit = Callable[[list[int]], int]
 
 
 class Stepper:
@@ -23,23 +23,23 @@ class Stepper:
         sequence: Sequence,
         prompt: list[int],
         *,
-        window: int,
+        limit: int,
         exact: bool = False,
         chunk_size: int | None = None,
         drafter: Drafter | None = None,
     ) -> None:
-        """`sequence` holds a proper prefix of `prompt`."""
+        """`sequence` holds a proper prefix of `prompt`. The tokens will number `limit` at most."""
         abilities = sequence.abilities
         self.tokens = list(prompt)
         self.computed = len(sequence.tokens)
         """How many of `tokens` are in the sequence. Beyond them it may hold a draft."""
         self.passes = 0
         self._sequence = sequence
-        self._window = window
+        self._limit = limit
         self._exact = exact
         self._drafter = drafter if abilities.drafts else None
-        chunk = min(chunk_size or abilities.chunk_limit or DEFAULT_CHUNK, window)
-        self._chunk = min(chunk, abilities.chunk_limit or chunk) if abilities.append else window
+        chunk = min(chunk_size or abilities.chunk_limit or DEFAULT_CHUNK, limit)
+        self._chunk = min(chunk, abilities.chunk_limit or chunk) if abilities.append else limit
         self._rows: Logits = np.empty((0, 0), np.float32)
         self._rows_follow = 0  # The number of tokens that the first row comes after.
 
@@ -54,15 +54,15 @@ class Stepper:
             self._pass(end, [])
             yield self.computed
 
-    def logits(self, admit: Admit | None = None) -> Logits:
-        """What follows `tokens`. `admit` says how much of a draft could be accepted."""
+    def logits(self, guide: Guide | None = None) -> Logits:
+        """What follows `tokens`. A draft keeps to the `guide`."""
         row = len(self.tokens) - self._rows_follow
         if self.computed == len(self.tokens) and 0 <= row < len(self._rows):
             return self._rows[row]  # type: ignore[no-any-return]
         self.computed = min(self.computed, len(self.tokens) - 1)
         for _ in self.prefill():
             pass
-        draft = self._draft(admit)
+        draft = self._draft(guide)
         self._pass(len(self.tokens), draft)
         self.passes += 1
         return self._rows[0]  # type: ignore[no-any-return]
@@ -97,12 +97,12 @@ class Stepper:
         switch = self._sequence.abilities.rope_switch
         return max(end, switch + 1) if switch and len(self.tokens) > switch else end
 
-    def _draft(self, admit: Admit | None) -> list[int]:
+    def _draft(self, guide: Guide | None) -> list[int]:
         if self._drafter is None:
             return []
         waiting = len(self.tokens) - self.computed
-        room = self._window - len(self.tokens) - 1
-        return self._drafter.propose(self.tokens, waiting, room, admit, padded=self._exact)
+        room = self._limit - len(self.tokens) - 1
+        return self._drafter.propose(self.tokens, waiting, room, guide, padded=self._exact)
 
     def _pass(self, end: int, draft: list[int]) -> None:
         # A single row takes other kernels than several do, and they round differently.

@@ -21,7 +21,7 @@ def verify(
     cold.adapt(warm.adapter)
     try:
         began = perf_counter()
-        stepper = Stepper(cold, warm.tokens[:prompt_tokens], window=warm.window, exact=exact)
+        stepper = Stepper(cold, warm.tokens[:prompt_tokens], limit=warm.window, exact=exact)
         cold.reserve(prompt_tokens + 1)
         stepper.logits()
         cold_ms = (perf_counter() - began) * 1000

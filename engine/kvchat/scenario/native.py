@@ -41,12 +41,12 @@ class _Reader:
         entry = self._entry
         tools, functions = self._tools()
         names = [tool.spec.name for tool in tools]
-        names += [function.rpartition(":")[2] for function in functions]
         steps = []
         for index, written in enumerate(entry.turns):
             with at(f"turns[{index}]"):
                 steps.append(step := self._step(written, index + 1))
-                if isinstance(step, Turn) and not entry.mcp_servers:
+                # The names of other tools are known only once they are imported or started.
+                if isinstance(step, Turn) and not (entry.mcp_servers or functions):
                     check_tool_choice(step, names)
         return Scenario(
             name=entry.name or name,
