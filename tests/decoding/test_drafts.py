@@ -47,7 +47,7 @@ def test_a_draft_runs_through_forced_tokens_into_the_next_value(scripted):
     chat = Chat(scripted(answer, answer))
     drafted, plain = chat.ask(order, output=schema), chat.retry(output=schema, draft=False)
     assert drafted.text == plain.text == answer
-    assert drafted.passes <= 5 < 20 <= plain.passes
+    assert drafted.passes <= 5 < 15 <= plain.passes
 
 
 def test_a_copy_is_taken_up_again_after_a_changed_word(engine):

@@ -1,6 +1,5 @@
 """Times the prefill, the decode steps and the sampling of a plain generation loop."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -8,7 +7,6 @@ from itertools import cycle, islice
 from time import perf_counter
 
 import numpy as np
-import psutil
 
 from kvchat.decoding.sampling import Sampler
 from kvchat.decoding.stepper import Stepper
@@ -150,16 +148,6 @@ def adapter_of(engine: Engine, settings: Settings) -> Adapter | None:
 def check_finite(logits: Logits) -> None:
     if not np.isfinite(logits.max()):
         raise TurnError("The model gave NaN or infinite logits. Check it with: kvchat doctor")
-
-
-def peak_memory() -> int:
-    """The most bytes that this process has had resident."""
-    if sys.platform == "win32":
-        return int(psutil.Process().memory_info().peak_wset)
-    import resource
-
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from statistics import geometric_mean, median
 from time import perf_counter
 
 from kvchat.agent.chat import Chat
+from kvchat.bench.memory import peak_memory
 from kvchat.bench.peers import Peer
 from kvchat.errors import TurnError
 from kvchat.scenario.loader import load
@@ -22,8 +23,7 @@ class Lap:
     seconds: float
     prefilled_tokens: int
     completion_tokens: int
-    memory_bytes: int
-    """The largest resident size after any turn."""
+    peak_bytes: int
 
 
 def race(peers: Sequence[Peer], workloads: Sequence[Path], rounds: int) -> Iterator[Lap]:
@@ -40,7 +40,7 @@ def run_lap(peer: Peer, workload: Path) -> Lap:
     with peer.start() as (backend, process):
         for output in (None, {"type": "boolean"}):  # What only a first request pays for.
             Chat(backend, "Warm up.").ask("Ready?", output=output, max_tokens=8, temperature=0)
-        records, memory = [], 0
+        records = []
         with Runner(backend, settings={"exact": False} | peer.settings) as runner:
             began = perf_counter()
             for scenario in scenarios:
@@ -48,8 +48,8 @@ def run_lap(peer: Peer, workload: Path) -> Lap:
                     if record.error:
                         raise TurnError(f"{peer.name} failed on {workload.name}: {record.error}")
                     records.append(record)
-                    memory = max(memory, process.memory_info().rss)
             seconds = perf_counter() - began
+        memory = peak_memory(process)
     prefilled = sum(record.prefilled_tokens or 0 for record in records)
     written = sum(record.completion_tokens or 0 for record in records)
     return Lap(peer.name, workload.stem, seconds, prefilled, written, memory)
@@ -74,7 +74,7 @@ def table(laps: Sequence[Lap]) -> Iterator[str]:
             ours / first for ours, first in zip(seconds, middle(peers[0], "seconds"), strict=True)
         ]
         cells = (f"{time:.2f} ({ratio:.2f})" for time, ratio in zip(seconds, ratios, strict=True))
-        memory = max(middle(peer, "memory_bytes")) / 2**20
+        memory = max(middle(peer, "peak_bytes")) / 2**20
         yield _row(peer, *cells, f"{geometric_mean(ratios):.2f}", f"{memory:,.0f}")
     yield ""
     yield from _heading("Tokens prefilled + written", *workloads)

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from statistics import fmean, median, stdev
 from typing import Any
 
-from kvchat.bench.passes import Plan, Timings, Warm, peak_memory
+from kvchat.bench.memory import peak_memory
+from kvchat.bench.passes import Plan, Timings, Warm
 
 _SECTIONS = {
     "prompt_processing": "Prompt processing (time to first token):",

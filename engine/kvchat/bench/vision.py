@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from kvchat.bench.passes import adapter_of, check_finite, peak_memory
+from kvchat.bench.memory import peak_memory
+from kvchat.bench.passes import adapter_of, check_finite
 from kvchat.decoding.stepper import Stepper
 from kvchat.engine import Engine
 from kvchat.images import Image

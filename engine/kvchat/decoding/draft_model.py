@@ -25,9 +25,8 @@ class DraftModel(Lookup):
 
     def guess(self, tokens: list[int], *, guided: bool) -> Iterator[Guess]:
         looked_up = list(super().guess(tokens, guided=guided))
-        if (looked_up and looked_up[0].prior > _TRUSTED_LOOKUP) or len(
-            tokens
-        ) + MAX_DRAFT >= self._window:
+        trusted = looked_up and looked_up[0].prior > _TRUSTED_LOOKUP
+        if trusted or len(tokens) + MAX_DRAFT >= self._window:
             yield from looked_up
             return
         held = as_tokens(self._sequence.tokens)
@@ -38,8 +37,9 @@ class DraftModel(Lookup):
         while True:
             token = int(logits.argmax())
             confidence = 1 / float(np.exp(logits - logits[token]).sum())
-            yield Guess(token, ("model", int(confidence * 5)), 0.3 + 0.65 * confidence)
-            if (chance := chance * (0.3 + 0.65 * confidence)) < _WORTH_GOING_ON:
+            prior = 0.3 + 0.65 * confidence
+            yield Guess(token, ("model", int(confidence * 5)), prior)
+            if (chance := chance * prior) < _WORTH_GOING_ON:
                 return
             stepper.push(token)
             logits = stepper.logits()

@@ -14,7 +14,7 @@ from kvchat.runtime.feature_table import FeatureTable
 from kvchat.runtime.vision import with_placeholders
 
 _STAGED_TOKENS = 64
-_FIRST_CAPACITY = 512
+_CAPACITY_STEP = 512
 
 
 class OgaSequence(Sequence):
@@ -94,12 +94,15 @@ class ControlledSequence(OgaSequence):
 
     _capacity = 0
 
+    def close(self) -> None:
+        super().close()
+        self._capacity = 0
+
     def reserve(self, length: int) -> None:
-        if self._generator and min(length, self.window) <= self._capacity:
+        if min(length, self.window) <= self._capacity:
             return
-        capacity = _FIRST_CAPACITY
-        while capacity < length + length // 8:
-            capacity *= 2
+        wanted = max(length + length // 5, self._capacity + self._capacity // 2)
+        capacity = wanted + -wanted % _CAPACITY_STEP
         with self._reported():
             tokens = list(self.tokens)
             starts = range(0, len(tokens), _STAGED_TOKENS)
