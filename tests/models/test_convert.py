@@ -1,11 +1,14 @@
+import os
 import shutil
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from kvchat import Engine
 from kvchat.models.checkpoint import Checkpoint
+from kvchat.models.control_names import SATURATING_CPU_GRAPH
 from kvchat.models.graph.architecture import Architecture, UnsupportedError
 from kvchat.models.source import download
 from support import MEDIUM, ROOT, SMALL, oracle
@@ -81,6 +84,19 @@ def test_the_path_for_cpus_without_vnni_gives_the_same_logits(tiny, monkeypatch)
     signed = all_logits(tiny(), IDS)
     monkeypatch.setattr("kvchat.runtime.oga._saturates", lambda profile: True)
     assert np.allclose(all_logits(tiny(), IDS), signed, atol=1e-4)
+
+
+def test_the_graph_for_such_cpus_keeps_each_weight_where_it_can_be_made_unsigned(tiny):
+    graph = ir.load(Engine(tiny()).runtime.profile.folder / SATURATING_CPU_GRAPH).graph
+    gemms = [node for node in graph.all_nodes() if node.op_type == "MatMulIntegerToFloat"]
+    assert gemms
+    assert all(gemm.inputs[1].name in gemm.graph.initializers for gemm in gemms)
+
+
+def test_weights_that_gain_a_hard_link_still_load(tiny, tmp_path):
+    folder = shutil.copytree(Engine(tiny()).runtime.profile.folder, tmp_path / "model")
+    os.link(folder / "weights.bin", tmp_path / "backup.bin")
+    assert np.array_equal(all_logits(folder, IDS), all_logits(tiny(), IDS))
 
 
 @pytest.mark.parametrize(

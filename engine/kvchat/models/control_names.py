@@ -2,6 +2,7 @@
 
 CONTROLLED_GRAPH = "kvchat.onnx"
 SATURATION_PROBE = "probe.onnx"  # Beside a graph with integer GEMMs; see graph/linear.py.
+SATURATING_CPU_GRAPH = "saturating.onnx"  # For a CPU that fails the probe.
 
 TAIL = "kvchat.tail"  # int64 [1]: how many of the last positions get logits
 TAIL_LOGITS = "kvchat.tail_logits"  # float [1, tail, vocabulary]

@@ -14,9 +14,9 @@ from kvchat.events import OnProgress, Progress
 from kvchat.files import read_json
 from kvchat.models import builder, smolvlm
 from kvchat.models.checkpoint import Checkpoint
-from kvchat.models.control_names import CONTROLLED_GRAPH, SATURATION_PROBE
+from kvchat.models.control_names import CONTROLLED_GRAPH, SATURATING_CPU_GRAPH, SATURATION_PROBE
 from kvchat.models.graph.architecture import Architecture, UnsupportedError
-from kvchat.models.graph.controls import add_controls, slice_before_head
+from kvchat.models.graph.controls import add_controls, lift_weights, slice_before_head
 from kvchat.models.graph.decoder import DecoderWriter
 from kvchat.models.graph.linear import saturation_probe
 from kvchat.models.profile import Profile, optional_json
@@ -61,10 +61,8 @@ def from_checkpoint(original: Path, folder: Path, precision: str, on_progress: O
     with (folder / "weights.bin").open("wb") as weights:
         writer = (smolvlm.TableDecoderWriter if sees else DecoderWriter)(text, precision, weights)
         model = writer.write(lambda done, total: on_progress(Progress("convert", done, total)))
-    if precision != "fp32":
-        ir.save(saturation_probe(), folder / SATURATION_PROBE)
     _write_config(folder, _genai_config(architecture, checkpoint.config))
-    _save_controlled(model, folder)
+    _save_controlled(model, folder, integer_gemms=precision != "fp32")
     return precision
 
 
@@ -129,7 +127,7 @@ def _derive_controlled_graph(folder: Path) -> None:
         _save_controlled(model, folder)
 
 
-def _save_controlled(model: ir.Model, folder: Path) -> None:
+def _save_controlled(model: ir.Model, folder: Path, *, integer_gemms: bool = False) -> None:
     profile = Profile.read(folder)
     inputs, outputs = (names | profile.decoder.get(key, {}) for key, names in _CACHE_NAMES.items())
     caches = [
@@ -138,6 +136,11 @@ def _save_controlled(model: ir.Model, folder: Path) -> None:
         for part in ("key", "value")
     ]
     add_controls(model, caches, profile.kv_heads, profile.head_size)
+    if integer_gemms:
+        ir.save(saturation_probe(), folder / SATURATION_PROBE)
+        # ONNX Runtime makes a weight unsigned only if it is in the same graph as its GEMM.
+        ir.save(model, folder / SATURATING_CPU_GRAPH)
+    lift_weights(model)
     ir.save(model, folder / CONTROLLED_GRAPH)
 
 

@@ -17,7 +17,7 @@ from kvchat.models import providers, source
 from kvchat.models.profile import Profile
 from kvchat.options import EngineOptions
 
-GRAPH_VERSION = 1
+GRAPH_VERSION = 2
 """Raise this when the graphs change. Models and snapshots of another version are made anew."""
 
 MANIFEST = "kvchat.json"

@@ -10,7 +10,13 @@ import numpy as np
 import psutil
 
 from kvchat.errors import SetupError, TurnError
-from kvchat.models.control_names import CONTROLLED_GRAPH, FEATURES, IMAGE_LAYOUT, SATURATION_PROBE
+from kvchat.models.control_names import (
+    CONTROLLED_GRAPH,
+    FEATURES,
+    IMAGE_LAYOUT,
+    SATURATING_CPU_GRAPH,
+    SATURATION_PROBE,
+)
 from kvchat.models.profile import Profile
 from kvchat.models.providers import ACCELERATORS, Provider
 from kvchat.models.store import GRAPH_VERSION, fingerprint
@@ -200,10 +206,11 @@ def _configure(profile: Profile, threads: int | None) -> Any:
     """The model's config with every change made in memory; its file is never edited."""
     session: dict[str, Any] = {"intra_op_num_threads": threads or physical_cores()}
     session["log_severity_level"] = 4  # Failures come back as exceptions.
+    decoder: dict[str, Any] = {"session_options": session}
     if _saturates(profile):
         session["session.x64quantprecision"] = "1"  # Makes the weights unsigned as they load.
-    decoder: dict[str, Any] = {"session_options": session}
-    if profile.controlled:
+        decoder["filename"] = SATURATING_CPU_GRAPH
+    elif profile.controlled:
         decoder["filename"] = CONTROLLED_GRAPH
     # With a real pad id, an append that ends in it returns an earlier position's logits.
     pad = -(2**20) if profile.multimodal else -1  # Phi-3's images have small negative ids.

@@ -6,7 +6,6 @@ out a span of it.
 """
 
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -66,14 +65,9 @@ def add_controls(model: ir.Model, caches: list[tuple[str, str]], heads: int, siz
     spans = [declare(name, _INT64, [2]) for name in (names.WRITE_SPAN, names.READ_SPAN)]
     inputs = [*decoder.inputs, copy, kv_in, *spans]
 
-    # An input with a default, such as a LoRA matrix, must have it in the same graph. And ONNX's
-    # checker, which sees only branches, refuses weights in a file that has hard links.
-    outer = [
-        value
-        for value in decoder.initializers.values()
-        if value.is_graph_input() or _is_linked(value.const_value)
-    ]
-    for value in outer:
+    # An input with a default, such as a LoRA matrix, must have it in the same graph.
+    defaults = [value for value in decoder.initializers.values() if value.is_graph_input()]
+    for value in defaults:
         del decoder.initializers[str(value.name)]
 
     decoder.inputs.clear()
@@ -93,14 +87,21 @@ def add_controls(model: ir.Model, caches: list[tuple[str, str]], heads: int, siz
     model.graph = ir.Graph(
         inputs, outputs, nodes=[switch], name="controlled", opset_imports=decoder.opset_imports
     )
-    for value in outer:
+    for value in defaults:
         model.graph.register_initializer(value)
 
 
-def _is_linked(tensor: object) -> bool:
-    if not (isinstance(tensor, ir.ExternalTensor) and tensor.base_dir):
-        return False
-    return Path(tensor.path).is_file() and Path(tensor.path).stat().st_nlink > 1
+def lift_weights(model: ir.Model) -> None:
+    """Move the weights out of the branches.
+
+    In a branch, ONNX Runtime keeps each weight in memory beside its packed copy, and refuses a
+    file that has hard links.
+    """
+    for branch in model.graph.subgraphs():
+        for name, value in list(branch.initializers.items()):
+            if isinstance(value.const_value, ir.ExternalTensor):
+                del branch.initializers[name]
+                model.graph.register_initializer(value)
 
 
 def _copy(
