@@ -113,8 +113,8 @@ class DecoderWriter:
         scales = evening_scales(gate.output_sizes(gain) * up.output_sizes(gain), down.input_sizes())
         up.scale_outputs(scales)
         down.scale_inputs(np.reciprocal(scales))
-        both = self._mlp_linear.apply(self._normed(stream, gain, gate, up), stack(gate, up))
-        gated, lifted = pen.ops(2, "Split", *both, axis=-1, num_outputs=2)
+        # As one GEMM these are no faster, and splitting its output slows a prefill.
+        gated, lifted = self._mlp_linear.apply(self._normed(stream, gain, gate, up), gate, up)
         hidden = pen.op("Mul", pen.op(f"{CONTRIB}.QuickGelu", gated, alpha=1.0), lifted)
         return self._mlp_linear.apply(self._mixed(hidden, down), down)[0]
 
