@@ -76,7 +76,7 @@ sys.addaudithook(refuse)
 from kvchat import Chat, Engine
 with Engine({SMALL!r}) as engine:
     assert Chat(engine).ask("Hi", max_tokens=8, output={{"type": "boolean"}}).text
-assert not {{"torch", "transformers", "huggingface_hub"}} & set(sys.modules)
+assert not {{"torch", "transformers", "huggingface_hub", "ml_dtypes", "onnx_ir"}} & set(sys.modules)
 import os
 assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 """

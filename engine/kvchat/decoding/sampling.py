@@ -4,6 +4,7 @@ So it doesn't matter in which pass a position was computed, and drafts never cha
 """
 
 from dataclasses import dataclass, replace
+from secrets import randbits
 from typing import Any
 
 import numpy as np
@@ -29,8 +30,8 @@ class Sampler:
         own = dict(models_own)
         if given.get("temperature") and own.get("top_k") == 1:
             del own["top_k"]  # Configs use it to mean greedy, which the user has just overruled.
-        seed = np.random.default_rng().integers(2**62) if settings.seed is None else settings.seed
-        return cls(int(seed), **own | given)
+        seed = randbits(62) if settings.seed is None else settings.seed
+        return cls(seed, **own | given)
 
     def for_retry(self, attempt: int) -> "Sampler":
         """Other draws from a wider field, since the same ones would fail the same way."""

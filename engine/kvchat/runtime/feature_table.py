@@ -4,11 +4,11 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvchat.files import read_json
 from kvchat.images import Image
 from kvchat.models import control_names as names
-from kvchat.models.checkpoint import Floats
 from kvchat.models.profile import Profile
 from kvchat.runtime.vision import ImageToken
 
@@ -39,13 +39,15 @@ class FeatureTable:
                 ids[at] = self._profile.vocabulary + at
         return ids
 
-    def _encode(self, image: Image) -> Floats:
+    def _encode(self, image: Image) -> NDArray[np.float32]:
         from PIL.Image import Resampling
 
         side, mean, deviation = (self._layout[key] for key in ("side", "mean", "deviation"))
         levels = np.asarray(image.pixels().resize((side, side), Resampling.LANCZOS))
         pixels = ((levels / 255 - mean) / deviation).astype(np.float32).transpose(2, 0, 1)
-        features: Floats = self._encoder.run(None, {"pixel_values": pixels[np.newaxis]})[0][0]
+        features: NDArray[np.float32] = self._encoder.run(
+            None, {"pixel_values": pixels[np.newaxis]}
+        )[0][0]
         return features
 
     @cached_property
