@@ -1,17 +1,21 @@
 """From what a user typed, a folder or a hub id, to a folder of model files."""
 
+import errno
 import io
+import json
 import os
 import re
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from kvchat.errors import SetupError
+from kvchat.errors import InputError, SetupError
 from kvchat.events import OnProgress, Progress
 
 GENAI_CONFIG = "genai_config.json"
 _HUB_ID = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)+")
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _WEIGHTS = re.compile(r"model([-.].*)?\.safetensors")
 
 
@@ -48,21 +52,23 @@ def download(
     if cached := _cached_checkpoint(repo, prefix):
         check((cached / GENAI_CONFIG).exists())
         return cached
-    on_progress(Progress("download"))
     try:
-        listing = hub.model_info(repo, timeout=20)
-        paths = [file.rfilename for file in listing.siblings or ()]
-        names = [path.removeprefix(prefix) for path in paths if path.startswith(prefix)]
+        listing = hub.model_info(repo, timeout=20, files_metadata=True)
+        sizes = {file.rfilename: file.size for file in listing.siblings or ()}
+        names = [path.removeprefix(prefix) for path in sizes if path.startswith(prefix)]
         subfolder = _model_subfolder(names, hub_id)
         check(subfolder + GENAI_CONFIG in names)
-        meter = _meter(on_progress)
+        fetch = partial(hub.hf_hub_download, repo, tqdm_class=_meter(on_progress))
         for file in _needed(names, subfolder):
-            fetched = hub.hf_hub_download(repo, prefix + file, tqdm_class=meter)
+            fetched = Path(fetch(prefix + file))
+            # The hub's client trusts whatever its cache holds.
+            if not _is_whole(fetched) or sizes[prefix + file] not in (None, fetched.stat().st_size):
+                fetch(prefix + file, force_download=True)
     except SetupError:
         raise
     except Exception as error:  # The hub's HTTP client, and so its errors, differ by version.
         raise SetupError(f"Can't download {repo}: {_explain(error)}") from None
-    return Path(fetched).parents[file.count("/")] / subfolder
+    return fetched.parents[file.count("/")] / subfolder
 
 
 def _model_subfolder(files: Collection[str], name: str) -> str:
@@ -96,8 +102,26 @@ def _cached_checkpoint(repo: str, prefix: str) -> Path | None:
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
-    needed = [*weight_files(folder), folder / "tokenizer.json", folder / "tokenizer_config.json"]
-    return folder if all(file.exists() for file in needed) else None
+    needed = [folder / "tokenizer.json", folder / "tokenizer_config.json"]
+    try:
+        needed += [*folder.glob("*config.json"), *weight_files(folder)]
+    except InputError:
+        return None
+    return folder if all(map(_is_whole, needed)) else None
+
+
+def _is_whole(file: Path) -> bool:
+    """False if it is missing, or is of a kind that shows when it has been cut short."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        if file.suffix == ".safetensors":
+            safe_open(file, "numpy")
+        elif file.suffix == ".json":
+            json.loads(file.read_bytes())
+    except (SafetensorError, OSError, ValueError):
+        return False
+    return True
 
 
 def _meter(on_progress: OnProgress) -> Any:
@@ -114,18 +138,25 @@ def _meter(on_progress: OnProgress) -> Any:
     return Meter
 
 
-def _explain(error: Exception) -> str:
-    from huggingface_hub.errors import GatedRepoError
+def _explain(error: BaseException) -> str:
+    from huggingface_hub import constants, errors
 
+    if isinstance(error, errors.LocalEntryNotFoundError):  # It stands for any failed request.
+        error = error.__cause__ or error
     status = getattr(getattr(error, "response", None), "status_code", None)
-    if isinstance(error, GatedRepoError):
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "HF_HUB_OFFLINE is set. Unset it, or choose from: kvchat models"
+    if isinstance(error, errors.GatedRepoError):
         return "it is gated. Accept its terms on huggingface.co, then run: hf auth login"
-    if status in (401, 403, 404):
+    if status == 403:
+        return "the hub refused access (403). Check your proxy, and what your token may read."
+    if status in (401, 404):
         return (
             "there is no such folder here, and the hub has no such public model. "
             "Check the spelling; for a private model, run: hf auth login"
         )
-    if isinstance(error, OSError) and error.filename:
-        return f"{error.strerror}: {error.filename}"
+    if isinstance(error, OSError) and (error.filename or error.errno in _DISK_FULL):
+        place = error.filename or constants.HF_HUB_CACHE
+        return f"{error.strerror}: {place}. Mend that, or set HF_HOME to another folder."
     cause = str(error).strip().rstrip(".") or type(error).__name__
     return f"{cause}. Check the network, or name a folder."

@@ -1,5 +1,6 @@
 """The child's side: an Engine that answers calls until its parent goes."""
 
+import _thread
 import os
 import pickle
 import signal
@@ -27,8 +28,12 @@ class Child:
         self._waiting: SimpleQueue[tuple[int, bytes, Flag] | None] = SimpleQueue()
         self._ticket = 0
         self._engine: Engine | None = None
+        self._abandoned = False
 
     def serve(self) -> None:
+        signal.signal(signal.SIGINT, self._interrupted)
+        self._answers.write(wire.GREETING)
+        self._answers.flush()
         Thread(target=self._listen, daemon=True).start()
         while call := self._waiting.get():
             self._ticket, payload, cancel = call
@@ -79,30 +84,36 @@ class Child:
                     cancel.set()
         cancel.set()
         self._waiting.put(None)
-        if self._engine:
-            time.sleep(_GRACE_SECONDS)  # For snapshots to reach the disk.
-        _leave()
+        if self._engine is None:
+            self._abandoned = True
+            _thread.interrupt_main()
+            _end_builders()
+        # For snapshots to reach the disk, or for half a download or conversion to leave it.
+        time.sleep(_GRACE_SECONDS)
+        os._exit(0)
+
+    def _interrupted(self, *_: object) -> None:
+        """What a real Ctrl-C means is the parent's decision."""
+        if self._abandoned:
+            raise KeyboardInterrupt
 
 
-def _leave() -> None:
+def _end_builders() -> None:
     import psutil
 
     for builder in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             builder.kill()
-    os._exit(0)
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # What Ctrl-C means is the parent's decision.
     calls, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     # From here on, nothing that a native library reads or prints can touch the frames.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    answers.write(wire.GREETING)
-    answers.flush()
-    Child(calls, answers).serve()
-    _leave()
+    with suppress(KeyboardInterrupt):
+        Child(calls, answers).serve()
+    os._exit(0)
 
 
 if __name__ == "__main__":
