@@ -46,6 +46,10 @@ def missing_extra(extra: str, needed_for: str) -> SetupError:
     return SetupError(f"{needed_for} needs kvchat's '{extra}' extra. Run: pip install {packages}")
 
 
+def too_little_memory(to: str) -> SetupError:
+    return SetupError(f"Too little memory to {to}. Close other programs, or use a smaller model.")
+
+
 def first_fault(error: "ValidationError", *within: str) -> str:
     """A sentence with the place and the cause."""
     fault = error.errors()[0]

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from kvchat.errors import InputError
+from kvchat.errors import InputError, SetupError
 
 MAX_FILE_BYTES = 64 * 2**20
 MAX_JSON_DEPTH = 100
@@ -54,6 +54,15 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"Can't write {path}: {error.strerror}.") from None
+
+
+@contextmanager
+def deleting(path: Path) -> Iterator[None]:
+    """Name the whole path in any failure, as rmtree doesn't."""
+    try:
+        yield
+    except OSError as error:
+        raise SetupError(f"Can't delete {path}: {error.strerror}.") from None
 
 
 def decode_text(data: bytes, origin: str) -> str:

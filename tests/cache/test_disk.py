@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvchat import Chat, Engine
+from kvchat import Chat, Engine, SetupError
+from kvchat.cache import disk
 from support import kvchat
 
 DOCUMENT = "The lighthouse keeper wrote in his log every night. " * 20
@@ -117,3 +118,9 @@ def test_forgetting_a_chat_removes_its_text_and_keeps_the_others(tiny, tmp_path)
         assert not any(secret in path.read_bytes() for path in blocks(tmp_path))
         assert kept.retry().reused_ratio > 0.9
         assert gone.retry().reused_ratio < 0.2
+
+
+def test_clearing_does_not_claim_what_it_could_not_delete(tmp_path):
+    (tmp_path / ("0" * 32) / "block.kv").mkdir(parents=True)  # Even root can't unlink a folder.
+    with pytest.raises(SetupError, match=r"Can't delete .*block\.kv"):
+        disk.clear(tmp_path)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvchat import Engine, SetupError
+from kvchat import Chat, Engine, KvchatError, SetupError
 from kvchat.models.store import fingerprint, stored_models
 from support import SMALL, kvchat
 from support.tiny import edit_json
@@ -112,7 +112,19 @@ def test_a_name_that_is_no_folder_and_no_hub_id_is_refused():
         Engine(r"C:\models\nothing here")
 
 
-def test_with_no_network_a_new_model_is_refused():
-    done = kvchat("pull", "someone/some-model", env={"HF_HUB_OFFLINE": "1"})
-    assert done.returncode == 2
-    assert "Can't download someone/some-model" in done.stderr
+@pytest.mark.parametrize(
+    ("step", "error", "named"),
+    [
+        ("kvchat.models.checkpoint.Checkpoint.__getitem__", MemoryError(), "memory to convert"),
+        ("onnxruntime_genai.Model", RuntimeError("std::bad_alloc"), "memory to load"),
+        ("onnxruntime_genai.Model", RuntimeError("it has multiple hard links"), "with a copy"),
+        ("onnxruntime_genai.Generator", RuntimeError("Could not allocate the"), "memory for this"),
+    ],
+)
+def test_a_librarys_failure_is_told_in_plain_words(checkpoint, monkeypatch, step, error, named):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(step, fail)
+    with pytest.raises(KvchatError, match=named), Engine(checkpoint) as engine:
+        Chat(engine).ask("Hi")

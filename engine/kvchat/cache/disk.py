@@ -19,7 +19,7 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest, xxh3_128
 
 from kvchat.cache.blocks import BLOCK_TOKENS, Block, Place, Tokens, key_of, shared_length
-from kvchat.files import home
+from kvchat.files import deleting, home
 from kvchat.runtime.base import KV
 
 _HEADER = struct.Struct("<8s16sI")
@@ -46,7 +46,10 @@ def clear(folder: Path | None = None, owner: str | None = None) -> None:
     """Delete every snapshot, or those that one chat wrote."""
     for *_, path in _listing(folder or home("snapshots")):
         if owner is None or f".{_tag(owner)}." in path.name:
-            _delete(path)
+            with deleting(path):  # Its tokens spell what was said, so this may not fail in silence.
+                path.unlink(missing_ok=True)
+            with suppress(OSError):
+                path.parent.rmdir()
 
 
 class DiskStore:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from kvchat.cli.app import app
 from kvchat.cli.console import tell
-from kvchat.errors import KvchatError
+from kvchat.errors import KvchatError, too_little_memory
 
 
 def main() -> None:
@@ -28,6 +28,9 @@ def main() -> None:
     except KvchatError as error:
         tell(f"error: {error}")
         sys.exit(error.exit_status)
+    except MemoryError:
+        tell(f"error: {too_little_memory('go on')}")
+        sys.exit(2)
     except OSError as error:
         place = f": {error.filename}" if error.filename else ""
         tell(f"error: {error.strerror or error}{place}")

@@ -10,9 +10,9 @@ from functools import partial
 from os.path import expanduser
 from pathlib import Path
 
-from kvchat.errors import InputError, SetupError, suggest
+from kvchat.errors import InputError, SetupError, suggest, too_little_memory
 from kvchat.events import OnProgress, Progress
-from kvchat.files import home
+from kvchat.files import deleting, home
 from kvchat.models import providers, source
 from kvchat.models.profile import Profile
 from kvchat.options import EngineOptions
@@ -69,9 +69,10 @@ def _for_oga(
         if found := _open(_folder(name, variant, stamp)):
             return found
 
-    from kvchat.models import convert
-
     original = fetch()
+
+    from kvchat.models import convert  # Slow to import, so a mistyped id is refused first.
+
     ready = (original / source.GENAI_CONFIG).exists()
     if local and ready and convert.runs_in_place(local, options.provider):
         return StoredModel(name, READY, local)
@@ -90,8 +91,10 @@ def _for_oga(
     except OSError as error:
         raise SetupError(
             f"Can't store {name} in {home('models')}: {error.strerror or error}. "
-            "Free some space, or set KVCHAT_HOME to another folder."
+            "Mend that, or set KVCHAT_HOME to another folder."
         ) from None
+    except MemoryError:
+        raise too_little_memory(f"convert {name}") from None
 
 
 def stored_models() -> list[StoredModel]:
@@ -109,7 +112,8 @@ def remove(name: str) -> list[StoredModel]:
         advice = suggest(name, {model.name for model in models})
         raise InputError(f"No stored model is named '{name}'. {advice}")
     for model in doomed:
-        shutil.rmtree(model.folder)
+        with deleting(model.folder):
+            shutil.rmtree(model.folder)
     return doomed
 
 

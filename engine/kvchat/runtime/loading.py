@@ -26,7 +26,14 @@ def load(
 
 
 def _for_oga(options: EngineOptions) -> Callable[[Path], Runtime]:
-    from kvchat.runtime import oga
+    try:
+        from kvchat.runtime import oga
+    except ImportError as error:
+        if isinstance(error.__cause__, KeyboardInterrupt):
+            raise
+        raise SetupError(
+            f"Can't load ONNX Runtime GenAI: {error}. To check the install, run: kvchat doctor"
+        ) from None
 
     oga.check_provider(options.provider)
     return lambda folder: oga.OgaRuntime(Profile.read(folder), options)

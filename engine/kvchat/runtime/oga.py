@@ -9,7 +9,7 @@ from weakref import WeakSet
 import numpy as np
 import psutil
 
-from kvchat.errors import SetupError, TurnError
+from kvchat.errors import SetupError, TurnError, too_little_memory
 from kvchat.models.control_names import (
     CONTROLLED_GRAPH,
     FEATURES,
@@ -30,6 +30,7 @@ from kvchat.runtime.oga_sequence import (
     OgaSequence,
     control_inputs,
     force_step,
+    lacks_memory,
     reported,
 )
 
@@ -120,10 +121,8 @@ class OgaRuntime:
         wanted = ACCELERATORS.get(next(iter(profile.providers), "cpu"))
         try:
             self._model = og.Model(_configure(profile, self._options.threads))
-        except RuntimeError as error:
-            if wanted:
-                raise _unavailable(wanted, str(error)) from None
-            raise SetupError(f"OGA can't load the model in {profile.folder}: {error}") from None
+        except (RuntimeError, MemoryError) as error:
+            raise _unloadable(profile, wanted, error) from None
         device = self._model.device_type
         if wanted and device.lower() not in (wanted.device.lower(), wanted.name.lower()):
             raise _unavailable(wanted, f"OGA put it on the {device} instead")
@@ -193,6 +192,19 @@ def check_provider(name: str | None) -> None:
     built_in = {"cuda": og.is_cuda_available, "dml": og.is_dml_available}
     if name in built_in and not built_in[name]():
         raise _unavailable(ACCELERATORS[name], "the installed OGA was built without it")
+
+
+def _unloadable(profile: Profile, wanted: Provider | None, error: Exception) -> SetupError:
+    if lacks_memory(error):
+        return too_little_memory(f"load the model in {profile.folder}")
+    if "multiple hard links" in str(error):
+        return SetupError(
+            f"ONNX Runtime refuses the weights in {profile.folder}, since they have a second hard "
+            "link, such as backup tools make. Replace the file with a copy of itself."
+        )
+    if wanted:
+        return _unavailable(wanted, str(error))
+    return SetupError(f"OGA can't load the model in {profile.folder}: {error}")
 
 
 def _unavailable(provider: Provider, cause: str) -> SetupError:

@@ -1,5 +1,6 @@
 """Drives an OGA Generator by the few moves that are safe. Each trap avoided here is silent."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +16,7 @@ from kvchat.runtime.vision import with_placeholders
 
 _STAGED_TOKENS = 64
 _CAPACITY_STEP = 512
+_NO_MEMORY = re.compile("bad.alloc|(could not|failed to|cannot) allocate", re.IGNORECASE)
 
 
 class OgaSequence(Sequence):
@@ -174,6 +176,11 @@ def force_step(generator: Any, tokens: list[int]) -> bool:
     return not generator.is_done() and generator.get_next_tokens().tolist() == tokens
 
 
+def lacks_memory(error: Exception) -> bool:
+    """OGA has one type of error, so only its words tell."""
+    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
+
+
 @contextmanager
 def reported() -> Iterator[None]:
     try:
@@ -181,4 +188,7 @@ def reported() -> Iterator[None]:
     except MemoryError as error:
         raise TurnError(f"Too little memory: {error}. Set a smaller window.") from None
     except RuntimeError as error:
+        if lacks_memory(error):  # OGA's own advice names settings that kvchat doesn't have.
+            advice = "Shorten it, set a smaller window, or close other programs"
+            raise TurnError(f"Too little memory for this conversation. {advice}.") from None
         raise TurnError(f"OGA failed: {error}") from None

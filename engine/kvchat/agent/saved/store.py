@@ -6,8 +6,8 @@ from datetime import datetime
 from pathlib import Path
 
 from kvchat.agent.saved.log import ChatLog, read
-from kvchat.errors import InputError, SetupError
-from kvchat.files import home
+from kvchat.errors import InputError
+from kvchat.files import deleting, home
 
 
 @dataclass(frozen=True)
@@ -57,10 +57,8 @@ class ChatStore:
         from kvchat.cache import disk
 
         log = self.log(chat_id)
-        try:
+        with deleting(log.path):
             log.remove()
-        except OSError as error:
-            raise SetupError(f"Can't delete {log.path}: {error.strerror}.") from None
         disk.clear(self._snapshots, owner=chat_id)
 
     def _files(self) -> list[tuple[int, int, Path]]:
