@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic_core import PydanticCustomError
 
 from kvchat.errors import InputError, suggest
+from kvchat.options import OPTION_NAMES
 
 StopStrings = Annotated[
     tuple[Annotated[str, Field(min_length=1, max_length=1000)], ...],
@@ -84,6 +85,11 @@ class Settings(BaseModel):
         except ValidationError as error:
             fault = error.errors()[0]
             name = str(fault["loc"][0])
+            if name in OPTION_NAMES:
+                raise InputError(
+                    f"{name} is an engine option, not a reply's setting. "
+                    f"Give it when the model is loaded, as with: --set {name}=VALUE"
+                ) from None
             if fault["type"] == "extra_forbidden":
                 advice = suggest(name, type(self).model_fields)
                 raise InputError(f"There is no setting '{name}'. {advice}") from None

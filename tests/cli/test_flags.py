@@ -12,6 +12,8 @@ from kvchat import InputError
 from kvchat.cli.app import app
 from kvchat.cli.choices import choose
 from kvchat.errors import missing_extra
+from kvchat.options import EngineOptions
+from kvchat.settings import Settings
 from support import kvchat
 from support.commands import invoke
 
@@ -110,3 +112,38 @@ def test_closed_streams_are_no_traceback_and_no_note_moves_to_stdout():
 
 def test_a_missing_extra_names_its_packages():
     assert re.search(r'pip install "fastapi\S+" "uvicorn\S+"$', str(missing_extra("server", "It")))
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_names_each_value_in_words(name):
+    options = invoke(name, "--help").stdout.partition("Options:")[2]
+    assert "--help" in options
+    assert not re.findall(r"<[a-z ]+>", options)
+
+
+@pytest.mark.parametrize("name", ["temperature", "top_p", "threads"])
+def test_a_setting_written_as_a_flag_is_pointed_to_set(name):
+    flag = "--" + name.replace("_", "-")
+    with pytest.raises(InputError, match=f"--set {name}="):
+        invoke("ask", flag, 1)
+    assert "No such option" in invoke("models", flag, 1).stderr
+
+
+def test_a_flag_that_lacks_its_value_is_not_pointed_to_set():
+    assert "requires an argument" in invoke("ask", "--max-tokens").stderr
+
+
+def test_an_engine_option_among_settings_is_called_what_it_is():
+    with pytest.raises(InputError, match="precision is an engine option"):
+        Settings().updated(precision="int4")
+
+
+@pytest.mark.parametrize(("sets", "loaded"), [([], "int4"), (["--set", "precision="], "int8")])
+def test_an_empty_value_undoes_the_configs_precision(sets, loaded, tmp_path, monkeypatch):
+    def refuse(model, on_progress, **options):
+        raise InputError(f"Asked for {EngineOptions.of(options).precision}.")
+
+    monkeypatch.setattr("kvchat.worker.Worker", refuse)
+    (config := tmp_path / "config.json").write_text('{"precision": "int4"}', encoding="utf-8")
+    with pytest.raises(InputError, match=f"Asked for {loaded}"):
+        invoke("chat", "--config", config, *sets)

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kvchat.errors import InputError, first_fault, suggest
 from kvchat.files import home, parse_json, read_text
+from kvchat.options import EngineOptions
 from kvchat.settings import Settings
 
 
@@ -15,7 +16,7 @@ class Config(BaseModel):
 
     version: Literal[1] = 1
     model: str | None = None
-    precision: str | None = None
+    precision: str = EngineOptions.precision
     system: str | None = None
     settings: dict[str, Any] = {}
     tools: bool = False
@@ -45,6 +46,7 @@ class Config(BaseModel):
         try:
             config = cls.model_validate({k: v for k, v in known.items() if v is not None})
             Settings().updated(**config.settings)
+            EngineOptions(precision=config.precision)
         except ValidationError as error:
             raise InputError(f"{path}: {first_fault(error)}") from None
         except InputError as error:

@@ -6,9 +6,11 @@ from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from kvchat.cli import flags
-from kvchat.cli.choices import choose
+from kvchat.cli.choices import choose, known_names
+from kvchat.errors import InputError
 
 Command = Callable[..., None]
 
@@ -26,9 +28,24 @@ app = typer.Typer(
 )
 
 
+class _PointingToSet(TyperCommand):
+    """Other programs have a flag such as --temperature, so people try it here."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:  # Typer exports no class for an unknown flag.
+            name = getattr(error, "option_name", "").removeprefix("--").replace("-", "_")
+            own = {flag.replace("-", "_") for each in self.params for flag in each.opts}
+            if name and "__set" in own and f"__{name}" not in own and name in known_names():
+                raise InputError(f"{name} has no flag here. Write: --set {name}=VALUE") from None
+            raise
+
+
 def command(example: str) -> Callable[[Command], Command]:
     """Add a command. Its example should work when pasted, in any folder."""
-    return app.command(epilog=f"\b\nExample: {example}")  # The \b keeps it from being wrapped.
+    epilog = f"\b\nExample: {example}"  # The \b keeps it from being wrapped.
+    return app.command(cls=_PointingToSet, epilog=epilog)
 
 
 def choosing(shared: Mapping[str, Any]) -> Callable[[Command], Command]:

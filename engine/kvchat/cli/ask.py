@@ -32,7 +32,9 @@ def ask(
     choices: Choices,
     question: Annotated[str | None, Argument(metavar="PROMPT", help="The question.")] = None,
     model: flags.Model = None,
-    prompt: Annotated[str | None, Option("-p", "--prompt", help="The same as PROMPT.")] = None,
+    prompt: Annotated[
+        str | None, Option("-p", "--prompt", metavar="TEXT", help="The same as PROMPT.")
+    ] = None,
     system: flags.System = None,
     files: Annotated[
         list[Path] | None,
@@ -44,9 +46,11 @@ def ask(
     ] = None,
     image_size: flags.ImageSize = None,
     schema: Annotated[
-        str | None, Option(metavar="FILE", help="Reply with JSON valid for this JSON Schema.")
+        str | None, Option(metavar="FILE|JSON", help="Reply with JSON valid for this JSON Schema.")
     ] = None,
-    regex: Annotated[str | None, Option(help="Reply with text that matches this.")] = None,
+    regex: Annotated[
+        str | None, Option(metavar="PATTERN", help="Reply with text that matches this.")
+    ] = None,
     choice: Annotated[
         list[str] | None, Option(metavar="TEXT", help="Reply with one of these. Repeatable.")
     ] = None,

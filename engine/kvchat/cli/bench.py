@@ -21,7 +21,13 @@ if TYPE_CHECKING:
 
 _GenerationLength = Annotated[
     int | None,
-    Option("-g", "--generation_length", "--max-tokens", help="Tokens to write.  [default: 128]"),
+    Option(
+        "-g",
+        "--generation_length",
+        "--max-tokens",
+        metavar="N",
+        help="Tokens to write.  [default: 128]",
+    ),
 ]
 
 
@@ -42,25 +48,36 @@ def bench(
         ),
     ] = None,
     batch_size: Annotated[
-        int, Option("-b", "--batch_size", min=1, max=1024, help="Sequences at once.")
+        int, Option("-b", "--batch_size", min=1, max=1024, metavar="N", help="Sequences at once.")
     ] = 1,
     lengths: Annotated[
         list[str] | None,
         Option("-l", "--prompt_length", metavar="N[,N...]", help="Prompt tokens.  [default: 16]"),
     ] = None,
-    prompt: Annotated[str | None, Option(help="A prompt, in place of a length.")] = None,
+    prompt: Annotated[
+        str | None, Option(metavar="TEXT", help="A prompt, in place of a length.")
+    ] = None,
     prompt_file: Annotated[
-        Path | None, Option("--prompt_file", help="The same from a file.")
+        Path | None, Option("--prompt_file", metavar="FILE", help="The same from a file.")
     ] = None,
     random: Annotated[
         bool, Option("--use_random_tokens", help="Fill a length with random tokens, not text.")
     ] = False,
-    repetitions: Annotated[int, Option("-r", "--repetitions", min=1, help="Timed runs.")] = 5,
-    warmup: Annotated[int, Option("-w", "--warmup", min=0, help="Untimed runs first.")] = 1,
+    repetitions: Annotated[
+        int, Option("-r", "--repetitions", min=1, metavar="N", help="Timed runs.")
+    ] = 5,
+    warmup: Annotated[
+        int, Option("-w", "--warmup", min=0, metavar="N", help="Untimed runs first.")
+    ] = 1,
     max_length: Annotated[
         int | None,
         Option(
-            "-ml", "--max_length", "--window", min=-1, help="Tokens of KV; -1 is the usual window."
+            "-ml",
+            "--max_length",
+            "--window",
+            min=-1,
+            metavar="N",
+            help="Tokens of KV; -1 is the usual window.",
         ),
     ] = None,
     reuse_generator: Annotated[
@@ -81,7 +98,7 @@ def bench(
     check_outputs([output], [prompt_file])
     counts = _lengths(lengths or ["16"])
 
-    with open_engine(model, **{"disk_cache": 0} | choices.options) as engine:
+    with open_engine(model, **choices.options_over(disk_cache=0)) as engine:
         tell(engine.info)
         settings = Settings().updated(**choices.settings)
         window = settings.window or (engine.info.window if max_length == -1 else max_length)

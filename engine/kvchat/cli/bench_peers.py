@@ -22,13 +22,17 @@ _SPECULATION = (
 
 @command("kvchat bench-peers my-scenarios -m HuggingFaceTB/SmolLM2-360M-Instruct --gguf Q8_0.gguf")
 def bench_peers(
-    folder: Annotated[Path, Argument(help="A folder of scenarios, one workload to a file.")],
+    folder: Annotated[
+        Path, Argument(metavar="FOLDER", help="A folder of scenarios, one workload to a file.")
+    ],
     model: flags.Model = None,
     gguf: Annotated[
         list[Path] | None,
         Option(metavar="FILE", help="The same checkpoint for llama-server. Repeatable."),
     ] = None,
-    llama_server: Annotated[str, Option(help="The llama-server program.")] = "llama-server",
+    llama_server: Annotated[
+        str, Option(metavar="PROGRAM", help="The llama-server program.")
+    ] = "llama-server",
     speculation: Annotated[
         list[str] | None,
         Option(
@@ -36,12 +40,14 @@ def bench_peers(
             help=f"Flags for one more run of each GGUF. Repeatable. [default: {_SPECULATION}]",
         ),
     ] = None,
-    oga: Annotated[Path | None, Option(help="A builder-made model for the plain loop.")] = None,
+    oga: Annotated[
+        Path | None, Option(metavar="FOLDER", help="A builder-made model for the plain loop.")
+    ] = None,
     also: Annotated[
         list[str] | None,
         Option(metavar="KEY=VALUE", help="Time kvchat once more with this set. Repeatable."),
     ] = None,
-    rounds: Annotated[int, Option(min=1, help="How often each is timed.")] = 3,
+    rounds: Annotated[int, Option(min=1, metavar="N", help="How often each is timed.")] = 3,
     sets: flags.Set = None,
 ) -> None:
     """Time scenarios beside other programs, and print ratios."""

@@ -30,15 +30,22 @@ _SIDES = (448, 512, 768, 1024, 1536, 2048, 3072, 4032)
 @choosing(flags.LENGTHS | flags.LOADING)
 def bench_vision(
     choices: Choices,
-    image: Annotated[Path, Option("-i", "--image", "--image_path", help="The image to ask about.")],
+    image: Annotated[
+        Path,
+        Option("-i", "--image", "--image_path", metavar="FILE", help="The image to ask about."),
+    ],
     more_sizes: Annotated[list[str] | None, Argument(metavar="WxH", hidden=True)] = None,
     model: flags.Model = None,
-    prompt: Annotated[str, Option("-p", "--prompt", help="The question.")] = IMAGE_PROMPT,
+    prompt: Annotated[
+        str, Option("-p", "--prompt", metavar="TEXT", help="The question.")
+    ] = IMAGE_PROMPT,
     image_size: flags.ImageSize = None,
     max_length: flags.MaxLength = None,
-    iterations: Annotated[int, Option("-n", "--num_iterations", min=1, help="Timed runs.")] = 5,
+    iterations: Annotated[
+        int, Option("-n", "--num_iterations", min=1, metavar="N", help="Timed runs.")
+    ] = 5,
     warmup: Annotated[
-        int, Option("-w", "--warmup_iterations", min=0, help="Untimed runs first.")
+        int, Option("-w", "--warmup_iterations", min=0, metavar="N", help="Untimed runs first.")
     ] = 2,
     output: flags.JsonOutput = None,
     sizes: Annotated[
@@ -46,7 +53,11 @@ def bench_vision(
     ] = None,
     folder: Annotated[
         Path | None,
-        Option("--output_dir", help="Where a sweep writes. Alone, it sweeps from 448 to 4032."),
+        Option(
+            "--output_dir",
+            metavar="FOLDER",
+            help="Where a sweep writes. Alone, it sweeps from 448 to 4032.",
+        ),
     ] = None,
     show_prompt: flags.ShowPrompt = False,
     verbose: flags.Verbose = False,
@@ -66,9 +77,7 @@ def bench_vision(
     check_outputs([folder / _SUMMARY if sweep else output], [image])
     Image.open(image, size=image_size)  # A bad file fails before the model loads.
 
-    with open_engine(
-        model or DEFAULT_VISION_MODEL, **{"disk_cache": 0} | choices.options
-    ) as engine:
+    with open_engine(model or DEFAULT_VISION_MODEL, **choices.options_over(disk_cache=0)) as engine:
         defaults = {
             "max_tokens": _REPLY_TOKENS,
             "window": amd_window(engine.info, max_length, IMAGE_WINDOW),

@@ -46,7 +46,7 @@ def chat(
     from kvchat_tui.session import Launch
 
     config = Config.read(config_file)
-    options = ({"precision": config.precision} if config.precision else {}) | choices.options
+    options = choices.options_over(precision=config.precision)
     snapshots = EngineOptions.of(options).cache_folder
 
     store = ChatStore(snapshots=Path(snapshots) if snapshots else None)

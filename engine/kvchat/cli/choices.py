@@ -14,14 +14,19 @@ class Choices:
     settings: dict[str, Any]
     options: dict[str, Any]
     reset: list[str]
-    """The settings that were given as KEY=."""
+    """The settings and options that were given as KEY=."""
 
     def overrides(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
         """The settings to lay over a file's, in which those that were reset have their defaults."""
         from kvchat.settings import Settings
 
         usual = {**Settings().model_dump(), **defaults}
-        return {name: usual[name] for name in self.reset} | self.settings
+        return {name: usual[name] for name in usual.keys() & self.reset} | self.settings
+
+    def options_over(self, **defaults: Any) -> dict[str, Any]:
+        """The options, with a file's or a command's own wherever one was not given or reset."""
+        kept = {name: value for name, value in defaults.items() if name not in self.reset}
+        return kept | self.options
 
     def only_options(self) -> EngineOptions:
         """For a command that writes no reply."""
@@ -30,16 +35,23 @@ class Choices:
         return EngineOptions.of(self.options)
 
 
+def known_names() -> list[str]:
+    """All that --set takes."""
+    from kvchat.settings import Settings
+
+    return [*Settings.model_fields, *OPTION_NAMES]
+
+
 def choose(sets: list[str] | None, *, endpoint: str | None = None, **flags: Any) -> Choices:
     """A flag that is None wasn't given. A pair overrides the flags and the pairs before it."""
     from kvchat.settings import Settings, parse_setting
 
     given = {name: value for name, value in flags.items() if value is not None}
     given |= map(parse_setting, sets or ())
-    names = [*Settings.model_fields, *OPTION_NAMES]
+    names = known_names()
     for name in given.keys() - names:
         raise InputError(f"There is no setting '{name}'. {suggest(name, names)}")
-    reset = [name for name in Settings.model_fields if given.get(name) == ""]
+    reset = [name for name in names if given.get(name) == ""]
     settings = {name: value for name, value in given.items() if value != ""}
     options = {name: settings.pop(name) for name in OPTION_NAMES if name in settings}
     EngineOptions.of(options)

@@ -16,11 +16,17 @@ from kvchat.errors import InputError, TurnError
 from kvchat.files import MAX_FILE_BYTES, decode_text
 
 _SAMPLING = {
-    "top_p": Annotated[float | None, Option("-p", "--top_p", help="Sample within this share.")],
-    "top_k": Annotated[int | None, Option("-k", "--top_k", help="Sample among the k likeliest.")],
-    "temperature": Annotated[float | None, Option("-t", "--temperature", help="0 is greedy.")],
+    "top_p": Annotated[
+        float | None, Option("-p", "--top_p", metavar="X", help="Sample within this share.")
+    ],
+    "top_k": Annotated[
+        int | None, Option("-k", "--top_k", metavar="N", help="Sample among the k likeliest.")
+    ],
+    "temperature": Annotated[
+        float | None, Option("-t", "--temperature", metavar="X", help="0 is greedy.")
+    ],
     "repetition_penalty": Annotated[
-        float | None, Option("-re", "--repetition_penalty", help="1 is none.")
+        float | None, Option("-re", "--repetition_penalty", metavar="X", help="1 is none.")
     ],
 }
 
@@ -31,24 +37,46 @@ def model_chat(
     choices: Choices,
     model: flags.Model = None,
     prompt_file: Annotated[
-        Path | None, Option("-pr", "--prompt_file", help="The whole file is one prompt.")
+        Path | None,
+        Option("-pr", "--prompt_file", metavar="FILE", help="The whole file is one prompt."),
     ] = None,
     json_file: Annotated[
-        Path | None, Option("-j", "--json_file", help='Turns, as [{"id": 1, "prompt": "..."}].')
+        Path | None,
+        Option("-j", "--json_file", metavar="FILE", help='Turns, as [{"id": 1, "prompt": "..."}].'),
     ] = None,
     max_length: Annotated[
         int | None,
-        Option("-mpt", "--max_prompt_tokens", min=16, help="The window, at most.  [default: 4096]"),
+        Option(
+            "-mpt",
+            "--max_prompt_tokens",
+            min=16,
+            metavar="N",
+            help="The window, at most.  [default: 4096]",
+        ),
     ] = None,
     prompt_length: Annotated[
         int | None,
-        Option("-l", "--prompt_length", "-ipl", min=1, help="Keep the file's first N tokens."),
+        Option(
+            "-l",
+            "--prompt_length",
+            "-ipl",
+            min=1,
+            metavar="N",
+            help="Keep the file's first N tokens.",
+        ),
     ] = None,
     reserve: Annotated[
-        int, Option("-or", "--output_reserve", min=0, help="Room left when a prompt is cut to fit.")
+        int,
+        Option(
+            "-or",
+            "--output_reserve",
+            min=0,
+            metavar="N",
+            help="Room left when a prompt is cut to fit.",
+        ),
     ] = 256,
     min_length: Annotated[
-        int, Option("-i", "--min_length", min=0, help="Prompt plus answer, at least.")
+        int, Option("-i", "--min_length", min=0, metavar="N", help="Prompt plus answer, at least.")
     ] = 0,
     do_sample: Annotated[
         bool, Option("-ds", "--do_sample", help="Sample, even if the model's config is greedy.")
@@ -58,11 +86,22 @@ def model_chat(
         bool, Option("-r", "--rewind", help="Go back to the system text after each answer.")
     ] = False,
     guidance_type: Annotated[
-        str, Option("-gtype", "--guidance_type", help="none, json_schema, regex or lark_grammar.")
+        str,
+        Option(
+            "-gtype",
+            "--guidance_type",
+            metavar="KIND",
+            help="none, json_schema, regex or lark_grammar.",
+        ),
     ] = "none",
     guidance_info: Annotated[
         str,
-        Option("-ginfo", "--guidance_info", help="Schemas, tools, a regex or Lark; or their file."),
+        Option(
+            "-ginfo",
+            "--guidance_info",
+            metavar="TEXT|FILE",
+            help="Schemas, tools, a regex or Lark; or their file.",
+        ),
     ] = "",
     verbose: flags.Verbose = False,
     timings: Annotated[bool, Option("-tm", "--timings", help="Print each turn's speed.")] = False,
@@ -79,7 +118,7 @@ def model_chat(
     output, tools = read_guidance(guidance_type, guidance_info)
 
     long = (choices.settings.get("window") or max_length or 0) > PLAIN_WINDOW
-    with open_engine(model, **{"long_context": long} | choices.options) as engine:
+    with open_engine(model, **choices.options_over(long_context=long)) as engine:
         defaults = {"window": amd_window(engine.info, max_length, PLAIN_WINDOW)}
         settings = Settings().updated(**defaults | choices.settings)
         heat = engine.runtime.profile.temperature(do_sample or None, settings.temperature)

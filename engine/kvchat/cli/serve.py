@@ -24,8 +24,10 @@ if TYPE_CHECKING:
 def serve(
     choices: Choices,
     model: flags.Model = None,
-    host: Annotated[str, Option(help="Any address but loopback needs --api-key.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    host: Annotated[
+        str, Option(metavar="ADDRESS", help="Any address but loopback needs --api-key.")
+    ] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 picks a free one.")] = 8000,
     api_key: Annotated[
         str | None, Option(metavar="KEY", envvar="KVCHAT_SERVE_KEY", help="What clients must send.")
     ] = None,
@@ -38,7 +40,7 @@ def serve(
     allow_origin: Annotated[
         list[str] | None, Option(metavar="URL", help="A web page that may call. Repeatable.")
     ] = None,
-    queue: Annotated[int, Option(min=0, help="How many requests may wait.")] = 16,
+    queue: Annotated[int, Option(min=0, metavar="N", help="How many requests may wait.")] = 16,
 ) -> None:
     """Serve a model through an OpenAI-compatible API."""
     try:
