@@ -66,7 +66,7 @@ def test_the_length_adapts_to_acceptance_and_to_cost(engine):
 
     def length_after(outcomes, cost):
         drafter = Drafter(Lookup(vocabulary), vocabulary)
-        for size in (1, 2, 4, 8, 16):
+        for size in (1, 2, 1, 4, 1, 8, 1, 16) * 50:
             drafter.costs.record(len(tokens), size, cost(size))
         for right in outcomes:
             drafter.begin(prompt)
@@ -87,8 +87,16 @@ def test_a_longer_pass_never_seems_cheaper():
     costs, random = PassCosts(), Random(0)
     for _ in range(200):
         costs.record(100, random.randint(1, 80), random.random())
-        curve = costs.curve(100)[1:]
+        curve = costs.relative(100)[1:]
         assert all(0 < shorter < longer for shorter, longer in pairwise(curve))
+
+
+def test_a_pass_that_stalls_does_not_put_an_end_to_drafts():
+    costs = PassCosts()
+    for tokens, seconds in [(30, 5.0), (1, 0.01), (2, 5.0), *[(1, 0.01)] * 50]:
+        costs.record(100, tokens, seconds)
+    assert costs.relative(100)[2] < 1.5
+    assert costs.relative(100)[30] < 4
 
 
 def test_a_draft_model_saves_passes_and_changes_nothing():

@@ -1,44 +1,74 @@
-"""What a pass costs on this machine, learned from the passes that have run."""
+"""What a pass costs on this machine by its number of tokens, learned from the passes that run.
 
+Only neighbours in time are compared, so a busy spell or a growing context changes nothing.
+"""
+
+import math
 from collections import defaultdict
 
 import numpy as np
 
 LONGEST_PASS = 64
-_FIRST_SLOPE = 0.08  # What a token adds to a pass of one, until longer passes have been timed.
+_SIZES = np.arange(1, LONGEST_PASS + 1)
+_KNOTS = [1, 2, 4, 8, 16, 32, 64]
+_USUAL = np.log([1, 1.13, 1.27, 1.55, 2.05, 3.0, 4.6])  # of int8 on two cores
 _LEAST_SLOPE = 0.02
-_SIZES = np.arange(LONGEST_PASS + 1)
+_MOST_SURPRISE = 0.3  # A pass that something else interrupted says little about the next.
+_LEAST_RATE = 0.04
+_RETURN = 0.001  # A size that once seemed dear is tried again in the end.
 
 
 class PassCosts:
-    """Passes of like size are averaged together, apart for each size of context."""
+    """Attention changes the shape, so each size of context has a curve of its own."""
 
     def __init__(self) -> None:
-        self._means: defaultdict[int, dict[int, tuple[float, float]]] = defaultdict(dict)
+        self._curves: defaultdict[int, _Curve] = defaultdict(_Curve)
 
     def record(self, context: int, tokens: int, seconds: float) -> None:
-        if tokens <= LONGEST_PASS:
-            means, group = self._means[_group(context)], tokens.bit_length()
-            size, time = means.get(group, (tokens, seconds))
-            # A pass that something else interrupted says little about the next.
-            seconds = min(seconds, 1.5 * time)
-            means[group] = (size + (tokens - size) / 8, time + (seconds - time) / 8)
+        if tokens <= LONGEST_PASS and seconds > 0:
+            self._curve(context).record(tokens, seconds)
 
-    def curve(self, context: int) -> list[float]:
-        """Seconds for a pass of each size up to LONGEST_PASS."""
-        points = sorted(self._means[_group(context)].values()) or [(1, 1.0)]
-        size, time = points[0]
-        single = time / (1 + _FIRST_SLOPE * (size - 1))
-        sizes, times = [1.0], [single]
-        for size, time in points:
-            # Noise mustn't make a longer pass look free.
-            times.append(max(time, times[-1] + single * _LEAST_SLOPE * (size - sizes[-1])))
-            sizes.append(size)
-        slope = (times[-1] - single) / (size - 1) if size >= 4 else single * _FIRST_SLOPE
-        curve = np.interp(_SIZES, sizes, times) + slope * np.maximum(_SIZES - size, 0)
-        seconds: list[float] = curve.tolist()
-        return seconds
+    def relative(self, context: int) -> list[float]:
+        """The cost of each size up to LONGEST_PASS, where one token costs 1."""
+        return self._curve(context).costs
+
+    def _curve(self, context: int) -> "_Curve":
+        return self._curves[(context // 256).bit_length()]
 
 
-def _group(context: int) -> int:
-    return (context // 256).bit_length()
+class _Curve:
+    def __init__(self) -> None:
+        self._logs = _USUAL.copy()
+        self._lessons = [0] * len(_KNOTS)
+        self._last: tuple[int, float] | None = None
+        self._passes = 0
+        self._draw()
+
+    def record(self, tokens: int, seconds: float) -> None:
+        last, self._last = self._last, (tokens, seconds)
+        self._passes += 1
+        if last and _knot(last[0]) != _knot(tokens):
+            expected = self.costs[tokens] / self.costs[last[0]]
+            surprise = math.log(seconds / last[1] / expected)
+            surprise = max(-_MOST_SURPRISE, min(surprise, _MOST_SURPRISE))
+            self._correct(_knot(tokens), surprise)
+            self._correct(_knot(last[0]), -surprise)
+            self._draw()
+        elif self._passes >= 100:
+            self._draw()
+
+    def _correct(self, knot: int, surprise: float) -> None:
+        self._lessons[knot] += 1
+        self._logs[knot] += surprise * max(1 / (self._lessons[knot] + 3), _LEAST_RATE)
+
+    def _draw(self) -> None:
+        self._logs += (_USUAL - self._logs) * _RETURN * self._passes
+        self._passes = 0
+        costs = np.interp(_SIZES, _KNOTS, np.exp(self._logs - self._logs[0]))
+        # Noise mustn't make a longer pass look free.
+        floor = _LEAST_SLOPE * _SIZES
+        self.costs: list[float] = [0.0, *(np.maximum.accumulate(costs - floor) + floor).tolist()]
+
+
+def _knot(tokens: int) -> int:
+    return round(math.log2(tokens))

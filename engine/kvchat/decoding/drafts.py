@@ -56,9 +56,9 @@ class Drafter:
     ) -> list[int]:
         """The draft that promises most tokens a second, in a pass with `waiting` other tokens."""
         self._learn(tokens)
-        cost = self.costs.curve(len(tokens))
+        cost = self.costs.relative(len(tokens))
         base = min(waiting, MAX_DRAFT)
-        row = (cost[9] - cost[1]) / 8 / cost[1]
+        row = (cost[9] - cost[1]) / 8
         best, best_rate = 0, 1 / cost[base + padded]
         chance, expected, fruitless = 1.0, 1.0, 0
         # Even a guess that is left out of the pass is scored, so a kind can win its way back.
