@@ -45,7 +45,7 @@ def fault(response, status):
         ({"kvchat": {"raw": [2**64]}}, "token ids go from 0 to 49,151"),
         ({"kvchat": {"regex": "("}}, "regex can't be used"),
         ({"kvchat": {"settings": {"window": 10**6}}}, "This server's window"),
-        ({"kvchat": {"settings": {"cache_folder": "x"}}}, "no setting 'cache_folder'"),
+        ({"kvchat": {"settings": {"cache_folder": "x"}}}, "is an engine option"),
     ],
 )
 def test_what_cant_be_honoured_is_refused_with_the_cause(http, url, change, cause):
