@@ -30,7 +30,16 @@ def test_what_would_be_misread_is_refused(data):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [('{"a": 1,\n}', "line [12], column"), ("[" * 10_000, "nested"), ("[1e999]", "finite")],
+    [
+        ('{"a": 1,\n}', "line [12], column.*trailing comma"),
+        ("[" * 10_000, "nested"),
+        ("[1e999]", "finite"),
+        ("```json\n{}\n```", "remove the ```"),
+        ('{"a": 1 // one\n}', "no comments"),
+        ("{'a': 1}", "double quotes"),
+        (r'["C:\Users"]', "backslash twice"),
+        (r'["C:\users"]', "backslash twice"),
+    ],
 )
 def test_bad_json_names_the_cause(text, message):
     with pytest.raises(InputError, match=message):

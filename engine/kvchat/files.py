@@ -93,7 +93,7 @@ def parse_json(text: str, origin: str, *, unique_keys: bool = False) -> Any:
         )
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
-        raise InputError(f"{origin}, {place}: not valid JSON: {error.msg}.") from None
+        raise InputError(f"{origin}, {place}: not valid JSON: {_slip(error)}.") from None
     except ValueError as error:
         raise InputError(f"{origin}: not valid JSON: {error}.") from None
     except RecursionError:
@@ -115,6 +115,22 @@ def check_depth(value: Any, origin: str) -> None:
             for child in (item.values() if isinstance(item, dict) else item)
         ]
     raise _too_deep(origin)
+
+
+def _slip(error: json.JSONDecodeError) -> str:
+    """For the usual slips of a hand-written file, Python says only what it expected instead."""
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if error.msg.startswith("Invalid \\"):
+        return f"{error.msg}. In a path or a regex, write each backslash twice"
+    if rest.startswith("```"):
+        return "remove the ``` lines round it"
+    if rest.startswith(("//", "/*", "#")):
+        return "JSON has no comments"
+    if rest.startswith(("'", "\u201c")):
+        return 'JSON takes only straight double quotes (")'
+    if before.endswith(",") and rest.startswith(("]", "}")):
+        return "remove the trailing comma"
+    return error.msg
 
 
 def _too_deep(origin: str) -> InputError:

@@ -138,3 +138,17 @@ def test_without_outlines_only_types_are_missing(scripted, monkeypatch):
     with pytest.raises(SetupError, match="outlines"):
         chat.ask("Go", output=Literal["never seen before"])
     assert chat.ask("Go", output={"type": "boolean"}).value is True
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [{"title": "string", "author": "string"}, {"name": "order", "schema": {"type": "object"}}],
+)
+def test_an_example_or_a_wrapper_is_not_taken_for_a_schema(mistake):
+    with pytest.raises(InputError, match="would allow any value"):
+        JsonSchema(mistake)
+
+
+@pytest.mark.parametrize("schema", [{}, {"description": "Any."}, {"type": "null", "x-note": 1}])
+def test_a_schema_may_allow_anything_or_hold_unknown_keys(schema):
+    assert JsonSchema(schema).parse("null") is None

@@ -99,6 +99,7 @@ def _compile(source: str) -> _Compiled:
     if given is False:
         raise InputError("The schema can't be used: no value satisfies 'false'.")
     schema: Schema = {} if given is True else given
+    _refuse_example(schema)
     closable = not any(f'"{keyword}"' in source for keyword in _ADDS_KEYS) and not _split(schema)
     shapes = [_rewrite(schema, _close_object), schema] if closable else [schema]
     for complete in (True, False):
@@ -131,6 +132,21 @@ def _validator(schema: Any) -> "Validator":
         raise InputError("The schema is nested too deeply to be checked.") from None
     # With an empty registry of its own, jsonschema never downloads a $ref.
     return kind(schema, registry=Registry(), format_checker=kind.FORMAT_CHECKER)
+
+
+def _refuse_example(schema: Schema) -> None:
+    """Unknown keywords are legal, so {"name": "string"} would allow any value at all."""
+    from jsonschema import Draft7Validator, Draft202012Validator
+
+    rules = Draft7Validator.VALIDATORS | Draft202012Validator.VALIDATORS
+    if any(key in rules or key.startswith("$") for key in schema):
+        return
+    for key in schema:
+        if key not in Draft7Validator.META_SCHEMA["properties"]:
+            raise InputError(
+                f"The schema would allow any value: '{key}' is no keyword. A JSON Schema reads "
+                '{"type": "object", "properties": {"name": {"type": "string"}}}.'
+            )
 
 
 def _rewrite(schema: Any, change: Callable[[Schema], Schema]) -> Any:
