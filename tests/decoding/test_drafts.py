@@ -91,12 +91,14 @@ def test_a_longer_pass_never_seems_cheaper():
         assert all(0 < shorter < longer for shorter, longer in pairwise(curve))
 
 
-def test_a_pass_that_stalls_does_not_put_an_end_to_drafts():
-    costs = PassCosts()
-    for tokens, seconds in [(30, 5.0), (1, 0.01), (2, 5.0), *[(1, 0.01)] * 50]:
-        costs.record(100, tokens, seconds)
-    assert costs.relative(100)[2] < 1.5
-    assert costs.relative(100)[30] < 4
+@pytest.mark.parametrize("size", [2, 8, 30])
+def test_a_pass_that_stalls_does_not_put_an_end_to_drafts(engine, size):
+    vocabulary, prompt = engine.template.vocabulary, list(range(100, 140))
+    drafter = Drafter(Lookup(vocabulary), vocabulary)
+    for tokens, seconds in [(size, 5.0), (1, 0.01), (size, 5.0), (1, 0.01)]:
+        drafter.costs.record(50, tokens, seconds)
+    drafter.begin(prompt)
+    assert len(drafter.propose(prompt + prompt[:10], 1, 100, None, padded=False)) >= 4
 
 
 def test_a_draft_model_saves_passes_and_changes_nothing():
