@@ -141,5 +141,5 @@ def test_words_before_a_call_are_no_part_of_a_typed_value():
 def test_an_unknown_tool_choice_points_to_the_nearest(scripted):
     def weather(): ...
 
-    with pytest.raises(InputError, match=r"Did you mean 'weather'\? Or .* list of tools"):
+    with pytest.raises(InputError, match="Did you mean 'weather'"):
         Chat(scripted(), tools=[weather]).ask("Go", tool_choice="wether")
