@@ -35,6 +35,12 @@ def test_a_choice_and_a_grammar(engine):
     assert re.fullmatch(r"\d\d? \+ \d\d?", chat.ask("A sum.", output=sums).text)
 
 
+def test_a_schema_that_lists_properties_gives_an_object_though_it_names_no_type(scripted):
+    chat = Chat(scripted(lambda text: ["7", "}", "{"]), max_tokens=20)
+    reply = chat.ask("Go", output={"properties": {"n": {"enum": [1]}}, "required": ["n"]})
+    assert reply.value == {"n": 1}
+
+
 def test_forced_tokens_cost_no_pass(scripted):
     value = {"customer_first_name": "Ada", "number_of_lamps_ordered": 2}
     schema = record(customer_first_name=STRING, number_of_lamps_ordered=INTEGER)

@@ -180,9 +180,11 @@ def _split(schema: Schema) -> bool:
 def _close_object(schema: Schema) -> Schema:
     """Generate only the listed keys: a model that may invent more rarely stops."""
     listed = schema.get("properties")
-    if listed is None or set(schema.get("required") or ()) - set(listed):
+    if listed is None:
         return schema
-    return {"additionalProperties": False} | schema
+    schema = {"type": "object"} | schema  # Left out, it would allow a number too.
+    unlisted = set(schema.get("required") or ()) - set(listed)
+    return schema if unlisted else {"additionalProperties": False} | schema
 
 
 def _without_hard_patterns(schema: Schema) -> Schema:
