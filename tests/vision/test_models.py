@@ -8,10 +8,12 @@ import pytest
 
 from kvchat import Chat, Engine
 from kvchat.agent.chat import user_message
+from kvchat.decoding.lookup import Lookup
 from kvchat.decoding.stepper import Stepper
 from kvchat.errors import InputError, TurnError
 from kvchat.prompt.window import Fitter
 from kvchat.request import Request
+from kvchat.runtime.vision import FIRST_IMAGE_ID
 from support.vision import IMAGE_ID, VLM, checkpoint_folder, square, word
 
 COLOUR = "What colour is the square?"
@@ -165,9 +167,13 @@ def test_old_images_leave_the_window_whole_and_unencoded(table, encodings):
 
 def test_a_draft_never_holds_an_image(table):
     ids = prompt_for(table, user_message(COLOUR, images=[square("red")]))
-    table._drafter.begin()
-    draft = table._drafter.propose([*ids, *ids[:4]], 1, 15, None, padded=True)
-    assert draft and max(draft) < table.runtime.profile.vocabulary
+    image = [token for token in ids if token >= FIRST_IMAGE_ID]
+    vocabulary = table.template.vocabulary
+    words = vocabulary.encode_continuation("Here is a picture of a square")
+    lookup = Lookup(vocabulary)
+    lookup.begin([*words, *image])
+    guesses = lookup.guess([*words, *image, *words[:4]], guided=False)
+    assert image and [guess.token for guess in guesses] == words[4:]
 
 
 def test_a_text_model_refuses_an_image_and_the_chat_goes_on(scripted):
