@@ -5,6 +5,7 @@ import pytest
 
 from kvchat import Chat, Engine, InputError
 from kvchat.decoding.costs import PassCosts
+from kvchat.decoding.draft_model import DraftModel
 from kvchat.decoding.drafts import Drafter
 from kvchat.decoding.lookup import Lookup
 from support import MEDIUM, SMALL, templates
@@ -108,6 +109,17 @@ def test_a_draft_model_saves_passes_and_changes_nothing():
         plain = chat.retry(draft=False)
     assert drafted.completion_ids == plain.completion_ids
     assert drafted.passes < plain.passes * 0.7
+
+
+def test_a_draft_model_reads_a_long_prompt_only_for_a_long_reply(engine):
+    drafts = DraftModel(engine.template.vocabulary, engine.runtime, 1024)
+    tokens = list(range(1000, 1300))  # Nothing repeats, so no guess is looked up.
+    drafts.begin(tokens)
+    guessed = []
+    for token in range(2000, 2050):
+        tokens.append(token)
+        guessed.append(next(drafts.guess(tokens, guided=False), None) is not None)
+    assert not any(guessed[:20]) and all(guessed[40:])
 
 
 def test_a_draft_model_with_another_tokenizer_is_refused(tiny):

@@ -13,15 +13,21 @@ from kvchat.runtime.base import Runtime
 
 _TRUSTED_LOOKUP = 0.6
 _WORTH_GOING_ON = 0.3
+_READ_FOR_A_GUESS = 10  # A guess saves about the time in which the model reads this many tokens.
 
 
 class DraftModel(Lookup):
-    """Lookup is free, so it still goes first wherever it has a long match."""
+    """Lookup is free, so it still goes first wherever it has a long match.
+
+    The model reads what it has missed only once the guesses that it forwent would have paid for
+    that, so a short reply to a long prompt does without it.
+    """
 
     def __init__(self, vocabulary: Vocabulary, runtime: Runtime, window: int) -> None:
         super().__init__(vocabulary)
         self._window = min(window, runtime.profile.context)
         self._sequence = runtime.open(self._window)
+        self._forgone = 0
 
     def guess(self, tokens: list[int], *, guided: bool) -> Iterator[Guess]:
         looked_up = list(super().guess(tokens, guided=guided))
@@ -29,8 +35,13 @@ class DraftModel(Lookup):
         if trusted or len(tokens) + MAX_DRAFT >= self._window:
             yield from looked_up
             return
-        held = as_tokens(self._sequence.tokens)
-        self._sequence.truncate(shared_length(held, as_tokens(tokens[:-1])))
+        known = shared_length(as_tokens(self._sequence.tokens), as_tokens(tokens[:-1]))
+        self._forgone += 1
+        if len(tokens) - known > self._forgone * _READ_FOR_A_GUESS:
+            yield from looked_up
+            return
+        self._forgone = 0
+        self._sequence.truncate(known)
         stepper = Stepper(self._sequence, tokens, limit=self._window)
         logits = stepper.logits()
         chance = 1.0
