@@ -42,9 +42,11 @@ class Int8(Float32):
         for weight in weights:
             levels, sizes = _int8_columns(weight)
             integers, scales = pen.weight(levels), pen.weight(sizes)
-            gemm = f"{CONTRIB}.MatMulIntegerToFloat"
+            # Without one of its own, ONNX Runtime 1.28 or older crashes making a weight unsigned.
+            weight_zero = pen.initializer(ir.tensor(np.array(0, np.int8)))
+            inputs = (quantised, integers, step, scales, zero, weight_zero)
             products.append(
-                pen.op("Mul", pen.op(gemm, quantised, integers, step, scales, zero), peaks)
+                pen.op("Mul", pen.op(f"{CONTRIB}.MatMulIntegerToFloat", *inputs), peaks)
             )
         return products
 

@@ -45,7 +45,7 @@ class GraphWriter:
         array = np.array(value, dtype)
         key = (array.tobytes(), array.shape, array.dtype.name)
         if key not in self._constants:
-            self._constants[key] = self._initializer(ir.tensor(array))
+            self._constants[key] = self.initializer(ir.tensor(array))
         return self._constants[key]
 
     def weight(self, array: NDArray[Any]) -> ir.Value:
@@ -56,7 +56,7 @@ class GraphWriter:
         file.write(np.ascontiguousarray(array).data)
         dtype, shape = ir.DataType.from_numpy(array.dtype), ir.Shape(array.shape)
         location = Path(file.name).name
-        return self._initializer(
+        return self.initializer(
             ir.ExternalTensor(location, offset, array.nbytes, dtype, shape=shape, name="")
         )
 
@@ -65,7 +65,7 @@ class GraphWriter:
         end, axis = self.constant([2**31]), self.constant([1])
         return self.op("Slice", hidden, self.op("Neg", count), end, axis)
 
-    def _initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
+    def initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
         tensor.name = self._name("constant")
         value = declare(tensor.name, tensor.dtype, list(tensor.shape.dims))
         value.const_value = tensor
