@@ -2,6 +2,7 @@ import errno
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -32,6 +33,16 @@ def test_another_model_or_precision_never_uses_them(tiny, tmp_path):
     ask(tiny(), tmp_path)
     assert ask(tiny("qwen2"), tmp_path).cache == "cold"
     assert ask(tiny(), tmp_path, precision="fp32").cache == "cold"
+
+
+def test_another_onnx_runtime_never_uses_them(tiny, tmp_path, monkeypatch):
+    (libraries := tmp_path / "capi").mkdir()
+    found = SimpleNamespace(origin=tmp_path / "__init__.py")
+    monkeypatch.setattr("kvchat.runtime.oga.find_spec", lambda name: found)
+    (libraries / "onnxruntime.dll").write_bytes(b"old")
+    assert [ask(tiny(), tmp_path).cache for _ in range(2)] == ["cold", "disk"]
+    (libraries / "onnxruntime.dll").write_bytes(b"newer")
+    assert ask(tiny(), tmp_path).cache == "cold"
 
 
 def flip_a_bit(path, others):

@@ -3,6 +3,8 @@
 import json
 import os
 import platform
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
@@ -60,7 +62,7 @@ class OgaRuntime:
         self._table = self.vision if isinstance(self.vision, FeatureTable) else None
         profile = profile.on(options.provider)
         self._load(profile.chunked() if options.long_context else profile)
-        made_by = (GRAPH_VERSION, og.__version__, platform.node(), self.device)
+        made_by = (GRAPH_VERSION, og.__version__, _kernels(), platform.node(), self.device)
         self.identity = repr((str(profile.folder), fingerprint(profile.folder), *made_by))
 
     def open(self, window: int) -> Sequence:
@@ -247,6 +249,12 @@ def physical_cores() -> int:
     cores = psutil.cpu_count(logical=False) or 1
     process = psutil.Process()
     return min(cores, len(process.cpu_affinity())) if hasattr(process, "cpu_affinity") else cores
+
+
+def _kernels() -> str:
+    """Changes with the installed ONNX Runtime, as the last bits of its results do."""
+    package = find_spec("onnxruntime")  # Its wheels have several names, and importing it is slow.
+    return fingerprint(Path(package.origin).with_name("capi")) if package and package.origin else ""
 
 
 def _saturates(profile: Profile) -> bool:
