@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from kvchat.engine import Engine as Engine
     from kvchat.errors import InputError as InputError
     from kvchat.errors import KvchatError as KvchatError
+    from kvchat.errors import LengthError as LengthError
     from kvchat.errors import OutputError as OutputError
     from kvchat.errors import SetupError as SetupError
     from kvchat.errors import TurnError as TurnError
@@ -76,7 +77,9 @@ _NAMES_BY_MODULE = {
     "backend": "Backend CacheState ModelInfo",
     "constraints": "Choice Constraint Grammar JsonSchema Regex",
     "engine": "Engine",
-    "errors": "InputError KvchatError OutputError SetupError TurnError WindowError suggest",
+    "errors": (
+        "InputError KvchatError LengthError OutputError SetupError TurnError WindowError suggest"
+    ),
     "events": (
         "Done Event Explanation OnProgress Progress Reasoning Reply Started Text "
         "ToolFinished ToolStarted"

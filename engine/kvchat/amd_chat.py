@@ -7,6 +7,7 @@ from typing import Any
 
 from kvchat.agent.chat import Chat
 from kvchat.constraints import Constraint, Grammar, JsonSchema, Regex
+from kvchat.constraints.json_grammar import JsonGrammar
 from kvchat.engine import Engine
 from kvchat.errors import InputError, WindowError, suggest
 from kvchat.events import Reply
@@ -146,4 +147,7 @@ def _parameters(tool: dict[str, Any]) -> dict[str, Any]:
 
 def _text_or(schema: JsonSchema) -> Grammar:
     """Under lark_grammar the model may answer in words, but JSON must fit the schema."""
-    return Grammar(f"start: TEXT | call\nTEXT: /[^{{\\s](.|\\n)*/\ncall: {schema.expression}")
+    grammar = JsonGrammar.around(
+        f"TEXT | {schema.grammar.start}", [schema.grammar], [r"TEXT: /[^{\s](.|\n)*/"]
+    )
+    return Grammar(grammar.lark())

@@ -16,14 +16,14 @@ from kvchat.cache.cache import Cache
 from kvchat.cache.explain import Explainer, Trail
 from kvchat.decoding.draft_model import DraftModel
 from kvchat.decoding.drafts import Drafter, Guesser
-from kvchat.decoding.guide import Guides
+from kvchat.decoding.grammar.matcher import Matchers
 from kvchat.decoding.lookup import Lookup
 from kvchat.decoding.pen import Language, Pen
 from kvchat.decoding.reply import ReplyWriter
 from kvchat.decoding.sampling import Sampler
 from kvchat.decoding.stepper import Stepper
 from kvchat.decoding.verify import verify
-from kvchat.errors import InputError, SetupError
+from kvchat.errors import InputError, LengthError, SetupError
 from kvchat.events import Done, Event, OnProgress, Progress, Reply, Started
 from kvchat.files import home
 from kvchat.options import DEFAULT_MODEL, EngineOptions
@@ -51,9 +51,9 @@ class Engine:
         stored, self.runtime = load(model, self.options, on_progress)
         profile = self.runtime.profile
         self.template = Template(profile.folder, self.runtime.vision)
-        stop_tokens = profile.eos_ids | self.template.stop_tokens
-        guides = Guides(self.template.vocabulary, profile.vocabulary, stop_tokens)
-        self.language = Language(self.template, guides, frozenset(stop_tokens), self.runtime.device)
+        stop_tokens = frozenset(profile.eos_ids | self.template.stop_tokens)
+        matchers = Matchers(self.template.vocabulary, profile.vocabulary, stop_tokens)
+        self.language = Language(self.template, matchers, stop_tokens, self.runtime.device)
         self.info = ModelInfo(
             name=stored.name,
             device=self.runtime.device,
@@ -64,7 +64,7 @@ class Engine:
             tokenizer_file=profile.folder / "tokenizer.json",
         )
         self._sampling = profile.sampling
-        self._drafter = Drafter(self._load_guesser(on_progress), self.template.vocabulary)
+        self._drafter = Drafter(self._load_guesser(on_progress))
         self._fitter = Fitter(self.template)
         self._summaries = Summaries()
         self._explainer = Explainer(self.template.vocabulary)
@@ -113,6 +113,7 @@ class Engine:
         sampler = Sampler.of(settings, self._sampling)
         pen = Pen(self.language, stepper, sampler, cancel, least=settings.min_tokens, most=most)
         writer = ReplyWriter(self.language, pen, request, prompt)
+        cut_short = None
         try:
             yield Started(length, lease.reused, window, prompt.dropped_turns)
             for done in stepper.prefill():
@@ -122,8 +123,10 @@ class Engine:
             yield from writer.write()
             if not stepper.passes and not cancel.is_set():
                 stepper.logits()  # A grammar forced every token, so the prompt hasn't run yet.
-            ended = perf_counter()
+        except LengthError as error:
+            cut_short = error
         finally:
+            ended = perf_counter()
             stepper.settle()
             if settings.cache:
                 self._cache.save(lease, request.chat_id)
@@ -133,31 +136,32 @@ class Engine:
 
         ttft_ms = ((pen.first_token_at or ended) - began) * 1000
         checked = settings.verify and stepper.computed >= length
-        yield Done(
-            Reply(
-                text=writer.text,
-                reasoning=writer.reasoning,
-                value=writer.value,
-                finish=writer.finish,
-                tool_calls=writer.calls,
-                prompt_tokens=min(stepper.computed, length),
-                reused_tokens=lease.reused,
-                completion_tokens=pen.count,
-                passes=max(stepper.passes - 1, 0),
-                cache=lease.kind,
-                explanation=explanation,
-                dropped_turns=prompt.dropped_turns,
-                ttft_ms=ttft_ms,
-                total_ms=(ended - began) * 1000,
-                prompt_ids=tuple(
-                    with_placeholders(prompt.ids) if self.runtime.vision else prompt.ids
-                ),
-                completion_ids=tuple(pen.written),
-                verification=verify(self.runtime, lease.sequence, length, ttft_ms, exact=exact)
-                if checked
-                else None,
-            )
+        reply = Reply(
+            text=writer.text,
+            reasoning=writer.reasoning,
+            value=writer.value,
+            finish=writer.finish,
+            closed_paths=writer.closed_paths,
+            tool_calls=writer.calls,
+            prompt_tokens=min(stepper.computed, length),
+            reused_tokens=lease.reused,
+            completion_tokens=pen.count,
+            passes=max(stepper.passes - 1, 0),
+            cache=lease.kind,
+            explanation=explanation,
+            dropped_turns=prompt.dropped_turns,
+            ttft_ms=ttft_ms,
+            total_ms=(ended - began) * 1000,
+            prompt_ids=tuple(with_placeholders(prompt.ids) if self.runtime.vision else prompt.ids),
+            completion_ids=tuple(pen.written),
+            verification=verify(self.runtime, lease.sequence, length, ttft_ms, exact=exact)
+            if checked
+            else None,
         )
+        if cut_short:
+            cut_short.reply = reply
+            raise cut_short
+        yield Done(reply)
 
     def _prompt(
         self, request: Request, window: int, cancel: Flag

@@ -7,11 +7,18 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pydantic import ValidationError
 
+    from kvchat.events import Reply
+
+JsonPath = tuple[str | int, ...]
+"""The keys and indexes that lead to a part of a value."""
+
 
 class KvchatError(Exception):
     """Base of every failure that kvchat expects. Commands print it with no traceback."""
 
     exit_status = 2
+    reply: "Reply | None" = None
+    """What the turn had written and done when it failed, if anything."""
 
 
 class InputError(KvchatError):
@@ -34,6 +41,28 @@ class WindowError(TurnError):
 
 class OutputError(TurnError):
     """The model gave no valid guided output or tool call."""
+
+    def __init__(self, message: str, path: JsonPath = ()) -> None:
+        super().__init__(message)
+        self.path = path
+        """Where in the value the fault is."""
+
+    def after(self, attempts: int) -> "OutputError":
+        return OutputError(f"{self} That was the last of {attempts} attempts.", self.path)
+
+
+class LengthError(OutputError):
+    """The tokens ran out before a guided value or a tool call was whole."""
+
+    @classmethod
+    def of(cls, when_and_advice: str, text: str) -> "LengthError":
+        shown = text if len(text) <= 1000 else f"{text[:500]} … {text[-500:]}"
+        so_far = f" It had written: {shown}" if text else ""
+        return cls(f"The reply was cut short {when_and_advice}{so_far}")
+
+
+class DeadlineError(OutputError):
+    """Checking a value took too long, as it would on another attempt."""
 
 
 def missing_extra(extra: str, needed_for: str) -> SetupError:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from kvchat.messages import ToolCall
 
 Finish = Literal["stop", "length", "closed", "cancelled"]
+ClosedPaths = dict[str, Literal["cut", "filled"]]
 CacheKind = Literal["cold", "extend", "rewind", "restore", "disk"]
 
 
@@ -47,6 +48,8 @@ class Reply:
     reasoning: str = ""
     value: Any = None
     finish: Finish = "stop"
+    closed_paths: ClosedPaths = field(default_factory=dict)
+    """Under the `close` setting, each part of the value that was cut short or made up."""
     tool_calls: tuple[ToolCall, ...] = ()
     prompt_tokens: int | None = None
     reused_tokens: int | None = None

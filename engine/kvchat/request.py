@@ -4,9 +4,12 @@ from dataclasses import dataclass, field
 from datetime import date
 
 from kvchat.constraints import Constraint
-from kvchat.errors import InputError, suggest
+from kvchat.errors import InputError, JsonPath, suggest
 from kvchat.messages import Message, ToolSpec
 from kvchat.settings import Settings
+
+ATTEMPTS = 5
+"""At a valid output, before the turn fails."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Request:
     """For templates that print the date. A chat holds it fixed, so midnight costs no cache."""
     chat_id: str = ""
     """Whose snapshots these are, so that deleting a chat can remove them."""
+    faults: tuple[JsonPath, ...] = ()
+    """Where each earlier answer failed a check of the caller's. Those values are drawn anew."""
 
     def __post_init__(self) -> None:
         if not self.messages and not self.raw:

@@ -56,6 +56,9 @@ class Settings(BaseModel):
         default=None, description="Whether a thinking model thinks, or for how many tokens."
     )
     hint: bool = Field(default=True, description="Tell the model which output is wanted.")
+    close: bool = Field(
+        default=False, description="End a guided value early, with fillers, to fit max_tokens."
+    )
     guide_calls: bool = Field(
         default=True, description="Hold tool calls to their schemas with a grammar."
     )

@@ -1,7 +1,7 @@
 import sys
 import threading
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, time
 from enum import Enum
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from typing import Literal, TypedDict
@@ -9,7 +9,8 @@ from typing import Literal, TypedDict
 import pytest
 from pydantic import BaseModel, field_validator
 
-from kvchat import Chat, Choice, Grammar, InputError, JsonSchema, OutputError, Regex, SetupError
+from kvchat import Chat, Choice, Grammar, InputError, JsonSchema, OutputError, Regex, Text
+from kvchat.constraints.python_types import as_constraint
 
 
 @pytest.mark.parametrize(
@@ -95,7 +96,6 @@ OSLO, OSLO_JSON = City(name="Oslo", people=7), '{"name": "Oslo", "people": 7}'
 needs_outlines = pytest.mark.skipif(sys.version_info >= (3, 14), reason="outlines needs 3.13")
 
 
-@needs_outlines
 @pytest.mark.parametrize(
     ("kind", "script", "value"),
     [
@@ -109,8 +109,8 @@ needs_outlines = pytest.mark.skipif(sys.version_info >= (3, 14), reason="outline
         (Literal["a.b", 3], "3", 3),
         (int, "-42", -42),
         (float, "2.5e3", 2500.0),
-        (bool, "False", False),
-        (date, "1969-07-20", date(1969, 7, 20)),
+        pytest.param(bool, "False", False, marks=needs_outlines),
+        pytest.param(date, "1969-07-20", date(1969, 7, 20), marks=needs_outlines),
     ],
 )
 def test_a_python_type_gives_a_value_of_that_type(scripted, kind, script, value):
@@ -118,26 +118,58 @@ def test_a_python_type_gives_a_value_of_that_type(scripted, kind, script, value)
     assert (got, type(got)) == (value, type(value))
 
 
-@needs_outlines
 def test_a_models_own_validator_has_the_last_word(scripted):
-    chat = Chat(scripted(OSLO_JSON.lower()))
-    with pytest.raises(OutputError, match=r"City\.name.*capital"):
+    chat = Chat(scripted(*[OSLO_JSON.lower()] * 5))
+    with pytest.raises(OutputError, match=r"(?s)City\.name.*capital.*5 attempts"):
         chat.ask("Go", output=City)
     assert chat.messages == []
 
 
-@needs_outlines
+def test_a_models_own_validator_gets_a_retry_and_no_failed_attempt_is_shown(scripted):
+    chat = Chat(scripted(OSLO_JSON.lower(), OSLO_JSON))
+    events = list(chat.stream("Go", output=City))
+    assert [event.text for event in events if isinstance(event, Text)] == [OSLO_JSON]
+    assert events[-1].reply.value == OSLO
+    assert [message.content for message in chat.messages] == ["Go", OSLO_JSON]
+
+
+def test_a_retry_draws_anew_only_the_field_that_failed(scripted):
+    class Order(BaseModel):
+        size: Literal[1, 2, 3, 4]
+        count: Literal[1, 2, 3, 4]
+
+        @field_validator("size")
+        @classmethod
+        def in_stock(cls, size):
+            assert size > 1
+            return size
+
+    # With no wish at all, greedy decoding takes the first of each, and sampling any.
+    order = Chat(scripted(*[lambda text: []] * 5), temperature=0).ask("Go", output=Order).value
+    assert (order.size > 1, order.count) == (True, 1)
+
+
+def test_a_class_has_no_place_for_other_keys():
+    class Tree(BaseModel):
+        city: City
+        trip: Trip | None
+        children: list["Tree"]
+
+    schema = as_constraint(Tree).constraint.schema
+    assert [part["additionalProperties"] for part in schema["$defs"].values()] == [False] * 3
+
+
 def test_a_type_with_no_text_form_is_refused(scripted):
     with pytest.raises(InputError, match="can't be an output type"):
         Chat(scripted()).ask("Go", output=threading.Thread)
 
 
-def test_without_outlines_only_types_are_missing(scripted, monkeypatch):
+def test_every_type_works_without_outlines(scripted, monkeypatch):
     monkeypatch.setitem(sys.modules, "outlines.types", None)
-    chat = Chat(scripted("true"))
-    with pytest.raises(SetupError, match="outlines"):
-        chat.ask("Go", output=Literal["never seen before"])
-    assert chat.ask("Go", output={"type": "boolean"}).value is True
+    chat = Chat(scripted("new", '{"x": 2}', '"10:30:00Z"'))
+    assert chat.ask("Go", output=Literal["new", "never seen"]).value == "new"
+    assert chat.ask("Go", output=dict[str, int]).value == {"x": 2}
+    assert chat.ask("Go", output=time).value.hour == 10
 
 
 @pytest.mark.parametrize(

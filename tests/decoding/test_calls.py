@@ -1,6 +1,6 @@
 import pytest
 
-from kvchat import Chat, OutputError, Text
+from kvchat import Chat, LengthError, OutputError, Text
 from support import templates
 
 OSLO, ROME = (f'{{"name": "weather", "arguments": {{"city": "{c}"}}}}' for c in ("Oslo", "Rome"))
@@ -139,17 +139,22 @@ def test_the_grammar_holds_a_call_to_a_real_tool(scripted):
 
 
 @pytest.mark.parametrize("dialect", ["smollm2", "hermes", "mistral", "phi"])
-def test_a_model_that_repeats_a_call_is_stopped_there(scripted, dialect):
+@pytest.mark.parametrize(("repeats", "run"), [(2, 2), (30, 1)])
+def test_a_call_may_be_made_twice_but_a_loop_is_cut(scripted, dialect, repeats, run):
     shape, script, _ = DIALECTS[dialect]
     between = script.partition(OSLO)[2].partition(ROME)[0]
-    looping = script.replace(ROME, between.join([ROME] * 9))
-    reply = Chat(scripted(looping, **shape), tools=[weather], max_tokens=100).ask("Go")
-    assert [call.arguments["city"] for call in reply.tool_calls] == ["Oslo", "Rome"]
+    looping = script.replace(ROME, between.join([ROME] * repeats))
+    reply = Chat(scripted(looping, **shape), tools=[weather]).ask("Go")
+    assert [call.arguments["city"] for call in reply.tool_calls] == ["Oslo", *["Rome"] * run]
 
 
-def test_a_call_is_never_completed_by_guessing(scripted):
-    with pytest.raises(OutputError, match="whole tool call"):
-        Chat(scripted(LISTED), tools=[weather], max_tokens=18).ask("Go")
+@pytest.mark.parametrize("guided", [True, False])
+def test_a_call_is_never_completed_by_guessing(scripted, guided):
+    chat = Chat(scripted(LISTED), tools=[weather], max_tokens=32, close=True, guide_calls=guided)
+    with pytest.raises(LengthError, match="tool calls were whole") as failure:
+        chat.ask("Go")
+    (whole,) = failure.value.reply.tool_calls
+    assert (whole.arguments, whole.result) == ({"city": "Oslo"}, None)
 
 
 def test_an_empty_list_of_calls_becomes_an_answer(scripted):

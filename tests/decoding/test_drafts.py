@@ -66,7 +66,7 @@ def test_the_length_adapts_to_acceptance_and_to_cost(engine):
     tokens = prompt + prompt[:10]
 
     def length_after(outcomes, cost):
-        drafter = Drafter(Lookup(vocabulary), vocabulary)
+        drafter = Drafter(Lookup(vocabulary))
         for size in (1, 2, 1, 4, 1, 8, 1, 16) * 50:
             drafter.costs.record(len(tokens), size, cost(size))
         for right in outcomes:
@@ -95,7 +95,7 @@ def test_a_longer_pass_never_seems_cheaper():
 @pytest.mark.parametrize("size", [2, 8, 30])
 def test_a_pass_that_stalls_does_not_put_an_end_to_drafts(engine, size):
     vocabulary, prompt = engine.template.vocabulary, list(range(100, 140))
-    drafter = Drafter(Lookup(vocabulary), vocabulary)
+    drafter = Drafter(Lookup(vocabulary))
     for tokens, seconds in [(size, 5.0), (1, 0.01), (size, 5.0), (1, 0.01)]:
         drafter.costs.record(50, tokens, seconds)
     drafter.begin(prompt)

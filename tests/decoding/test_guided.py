@@ -4,7 +4,7 @@ import re
 import jsonschema
 import pytest
 
-from kvchat import Chat, Choice, Grammar, OutputError, Regex, Text
+from kvchat import Chat, Choice, Grammar, LengthError, OutputError, Regex, Text
 from support import templates
 
 
@@ -36,17 +36,24 @@ def test_a_choice_and_a_grammar(engine):
 
 
 def test_a_schema_that_lists_properties_gives_an_object_though_it_names_no_type(scripted):
-    chat = Chat(scripted(lambda text: ["7", "}", "{"]), max_tokens=20)
+    chat = Chat(scripted(lambda text: ["7", "}", "{"]), max_tokens=60)
     reply = chat.ask("Go", output={"properties": {"n": {"enum": [1]}}, "required": ["n"]})
     assert reply.value == {"n": 1}
 
 
-def test_forced_tokens_cost_no_pass(scripted):
-    value = {"customer_first_name": "Ada", "number_of_lamps_ordered": 2}
-    schema = record(customer_first_name=STRING, number_of_lamps_ordered=INTEGER)
-    reply = Chat(scripted(json.dumps(value)), draft=False).ask("Go", output=schema)
+def test_forced_text_costs_no_pass(scripted):
+    text = "The number of lamps that the customer ordered is 2"
+    reply = Chat(scripted(text), draft=False).ask("Go", output=Regex(text[:-1] + "[0-9]"))
+    assert (reply.text, reply.passes) == (text, 0)
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_the_usual_layout_is_drafted(scripted, indent):
+    value = {"customer_first_name": "Ada", "number_of_lamps_ordered": 2, "paid_in_full": True}
+    kinds = dict(zip(value, [STRING, INTEGER, {"type": "boolean"}], strict=True))
+    reply = Chat(scripted(json.dumps(value, indent=indent))).ask("Go", output=record(**kinds))
     assert reply.value == value
-    assert reply.passes <= 0.4 * reply.completion_tokens
+    assert reply.passes <= 0.25 * reply.completion_tokens
 
 
 def test_an_output_that_is_wholly_forced_still_counts_its_prompt(engine):
@@ -70,20 +77,51 @@ def test_keys_listed_beside_the_branches_can_be_given(scripted):
 
 def test_a_model_that_always_prefers_a_space_still_gives_json(scripted):
     schema = record(name=STRING, tags={"type": "array", "items": INTEGER}, ok={"type": "boolean"})
-    reply = Chat(scripted(lambda text: [" "])).ask("Go", output=schema, max_tokens=40)
+    reply = Chat(scripted(lambda text: [" "])).ask("Go", output=schema, max_tokens=40, close=True)
     jsonschema.validate(json.loads(reply.text), schema)
     assert reply.completion_tokens <= 40
 
 
-def test_a_long_tale_is_closed_validly(scripted):
-    events = list(
-        Chat(scripted('{"story": "' + "Once upon a time. " * 20)).stream(
-            "Tell a long tale", output=record(story=STRING), max_tokens=24
-        )
-    )
+TALE = '{"story": "' + "Once upon a time. " * 20
+
+
+@pytest.mark.parametrize(
+    ("limit", "advice"),
+    [({"max_tokens": 24}, "Raise max_tokens"), ({"window": 70}, "larger window")],
+)
+@pytest.mark.parametrize("output", [record(story=STRING, amount=INTEGER), Regex(".+")])
+def test_a_value_that_does_not_fit_fails_with_its_text(scripted, limit, advice, output):
+    chat = Chat(scripted(TALE), hint=False, **limit)
+    with pytest.raises(LengthError, match=f"{advice}.*Once upon a time") as failure:
+        chat.ask("Tell a long tale", output=output)
+    reply = failure.value.reply
+    assert (TALE.startswith(reply.text), reply.value, reply.finish) == (True, None, "length")
+    assert chat.messages == []
+
+
+def test_a_number_that_is_cut_in_its_exponent_fails(scripted):
+    schema = {"items": {"type": "number", "minimum": 0}}
+    with pytest.raises(LengthError):
+        Chat(scripted("[3e-5]"), max_tokens=4).ask("Go", output=schema)
+
+
+def test_close_ends_a_value_validly_and_says_what_it_made_up(scripted):
+    schema = record(note=STRING, story=STRING, teller=record(age=INTEGER))
+    schema["required"].remove("note")
+    events = list(Chat(scripted(TALE), close=True, max_tokens=24).stream("Go", output=schema))
     reply = events[-1].reply
     assert (reply.finish, reply.completion_tokens <= 24) == ("closed", True)
     assert json.loads("".join(e.text for e in events if isinstance(e, Text))) == reply.value
+    assert reply.value["story"].startswith("Once upon")
+    filled = {"$.teller": "filled", "$.teller.age": "filled"}
+    assert reply.closed_paths == {"$": "cut", "$.story": "cut"} | filled
+
+
+def test_close_leaves_a_value_that_just_fits_alone(scripted):
+    chat = Chat(scripted(*['{"story": "The end."}'] * 2), close=True)
+    whole = chat.ask("Go", output=record(story=STRING))
+    tight = chat.retry(output=record(story=STRING), max_tokens=whole.completion_tokens)
+    assert (tight.value, tight.finish, tight.closed_paths) == (whole.value, "stop", {})
 
 
 @pytest.mark.parametrize("limit", range(34, 120, 7))
@@ -92,20 +130,20 @@ def test_whatever_the_limit_the_value_is_valid(scripted, limit):
     schema = record(items={"type": "array", "items": item}, end={"enum": ["done"]})
     entry = {"text": 'é 🦩 \\ " and more', "on": "2020-02-29", "n": 12345}
     script = json.dumps({"items": [entry] * 9, "end": "done"}, ensure_ascii=False)
-    reply = Chat(scripted(script)).ask("Go", output=schema, max_tokens=limit)
+    reply = Chat(scripted(script)).ask("Go", output=schema, max_tokens=limit, close=True)
     jsonschema.validate(json.loads(reply.text), schema)
     assert (reply.finish, reply.completion_tokens <= limit) == ("closed", True)
 
 
 def test_the_window_closes_a_value_too(scripted):
-    chat = Chat(scripted('{"story": "' + "on and " * 100), window=80)
+    chat = Chat(scripted('{"story": "' + "on and " * 100), window=80, close=True)
     reply = chat.ask("Go", output=record(story=STRING))
     assert (reply.finish, reply.prompt_tokens + reply.completion_tokens <= 80) == ("closed", True)
 
 
 def test_where_no_ending_fits_the_turn_fails(engine):
-    chat = Chat(engine)
-    with pytest.raises(OutputError, match="fits in 4 tokens"):
+    chat = Chat(engine, close=True)
+    with pytest.raises(OutputError, match="after 4 tokens"):
         chat.ask("Go", output=record(first=STRING, second=STRING), max_tokens=4)
     assert chat.messages == []
 
@@ -118,11 +156,10 @@ def test_a_schema_that_refers_to_itself(scripted):
     assert Chat(scripted(json.dumps(tree))).ask("Go", output=schema).value == tree
 
 
-def test_optional_keys_can_both_be_given_in_their_declared_order(scripted):
-    engine = scripted('{"end": 9, "start": 3}')
-    schema = {"type": "object", "properties": {"end": INTEGER, "start": INTEGER}}
-    assert Chat(engine).ask("Rows 3 to 9", output=schema).value == {"end": 9, "start": 3}
-    assert '{"end": integer, "start": integer}' in engine.prompts[0]
+def test_the_hint_sketches_the_value(scripted):
+    engine = scripted("{}")
+    Chat(engine).ask("Go", output={"properties": {"end": INTEGER | {"nullable": True}}})
+    assert '{"end": integer | null}' in engine.prompts[0]
 
 
 @pytest.mark.parametrize(
@@ -142,9 +179,16 @@ def test_a_thinking_model_reasons_freely_then_gives_bare_json(scripted, shape, s
     assert (reply.reasoning, reply.text) == ("Not {json}.", '{"n": 4}')
 
 
-def test_endless_thinking_leaves_room_for_the_value(scripted):
-    engine = scripted(lambda text: [" hm", "true"], **templates.ALWAYS_THINKS)
-    assert Chat(engine).ask("Go", output={"type": "boolean"}, max_tokens=40).value is True
+@pytest.mark.parametrize("thinking", [None, 99, 100, 500])
+def test_endless_thinking_leaves_room_for_the_value(scripted, thinking):
+    value = json.dumps("Long enough to need more than a few tokens.")
+
+    def ponders(text):
+        _, closed, answer = text.partition("</think>")
+        return [value.removeprefix(answer) if closed else " hm"]
+
+    chat = Chat(scripted(ponders, **templates.ALWAYS_THINKS), max_tokens=100, thinking=thinking)
+    assert chat.ask("Go", output=STRING).text == value
 
 
 UNIQUE = {"type": "array", "items": {"enum": [1, 2]}, "minItems": 2.0, "maxItems": 2}
@@ -157,6 +201,14 @@ def test_a_keyword_that_is_only_checked_is_retried_and_no_failed_attempt_is_show
     events = list(chat.stream("Go", output=UNIQUE))
     assert sorted(events[-1].reply.value) == [1, 2]
     assert [event.text for event in events if isinstance(event, Text)] == [events[-1].reply.text]
+
+
+def test_a_greedy_retry_is_the_same_each_time_and_changes_only_the_faulty_value(scripted):
+    schema = record(tags=UNIQUE | {"items": {"enum": list(range(1, 9))}}, price={"enum": [1, 2, 3]})
+    engine = scripted(*[lambda text: []] * 6)
+    values = [Chat(engine, temperature=0).ask("Go", output=schema).value for _ in range(6)]
+    assert values == values[:1] * 6
+    assert (values[0]["tags"][0], values[0]["price"]) == (1, 1)
 
 
 @pytest.mark.parametrize(

@@ -95,17 +95,30 @@ def test_parse_gives_a_pydantic_model_with_the_hint_that_chat_gives(client, engi
     assert parsed.usage.prompt_tokens == direct.prompt_tokens
 
 
-def test_output_that_was_closed_early_is_valid_and_marked_as_cut(client):
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_value_that_is_cut_short_comes_as_it_is_and_is_marked(client, stream):
     story = {"type": "string"}
     schema = {"type": "object", "properties": {"story": story}, "required": ["story"]}
-    (choice,) = client.chat.completions.create(
+    answer = client.chat.completions.create(
         model=SMALL,
         messages=[{"role": "user", "content": "Tell a long tale."}],
         response_format={"type": "json_schema", "json_schema": {"name": "s", "schema": schema}},
+        stream=stream,
         **GREEDY | {"max_tokens": 7},
-    ).choices
-    assert choice.finish_reason == "length"
-    assert "story" in json.loads(choice.message.content)
+    )
+    choices = [chunk.choices[0] for chunk in (answer if stream else [answer])]
+    text = "".join((one.delta if stream else one.message).content or "" for one in choices)
+    assert choices[-1].finish_reason == "length"
+    assert '"story"' in text and "}" not in text
+
+
+def test_the_whole_calls_of_a_reply_that_is_cut_short_are_kept(scripted):
+    call = '{"name": "weather", "arguments": {"city": "Oslo"}}'
+    with serving(scripted(f"<tool_call>[{call}, {call}]</tool_call>")) as url:
+        official = openai.OpenAI(base_url=url, api_key="unused")
+        asking = ASK | {"model": "default", "tools": [WEATHER], "max_tokens": 32}
+        (choice,) = official.chat.completions.create(**asking).choices
+    assert (choice.finish_reason, len(choice.message.tool_calls)) == ("length", 1)
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -49,7 +49,7 @@ class ScriptedEngine(Engine):
         tokens = []
         for piece in [script] if isinstance(script, str) else script:
             if isinstance(piece, bytes):
-                tokens += [self.language.guides.byte_tokens[byte] for byte in piece]
+                tokens += [self.language.matchers.byte_tokens[byte] for byte in piece]
             elif isinstance(piece, int) or piece == NAN:
                 tokens.append(piece)
             else:
@@ -67,6 +67,7 @@ class ScriptedEngine(Engine):
             wishes = [self._next(sum(len(vocabulary.bytes_of(token)) for token in written))]
         if wishes == [NAN]:
             return logits * np.nan
+        wishes = list(dict.fromkeys(wishes))
         logits[wishes] = np.linspace(100, 60, len(wishes))
         return logits
 

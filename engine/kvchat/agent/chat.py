@@ -28,7 +28,7 @@ from kvchat.events import (
 from kvchat.files import read_content
 from kvchat.images import Image, ImageSource
 from kvchat.messages import Message, ToolCall
-from kvchat.request import Request
+from kvchat.request import ATTEMPTS, Request
 from kvchat.settings import Settings
 
 _SUMMED = ("prompt_tokens", "reused_tokens", "completion_tokens", "passes")
@@ -139,19 +139,17 @@ class Chat:
         began = perf_counter()
         turn = list(request.messages)
         try:
-            reply = yield from self._rounds(request, turn, cancel)
+            reply = yield from self._rounds(request, constraint, turn, cancel)
         except (GeneratorExit, KeyboardInterrupt):
             self._keep(turn)
             raise
-        if isinstance(constraint, Typed) and reply.finish != "cancelled":
-            reply = replace(reply, value=constraint.parse(turn[-1].content))
         self._keep(turn)
         if reply.tool_calls:
             reply = replace(reply, total_ms=(perf_counter() - began) * 1000)
         yield Done(reply)
 
     def _rounds(
-        self, request: Request, turn: list[Message], cancel: Flag
+        self, request: Request, constraint: Constraint | None, turn: list[Message], cancel: Flag
     ) -> Generator[Event, None, Reply]:
         """Alternate between the model and its tools, appending each message to `turn`."""
         past = [Message("system", self.system)] if self.system else []
@@ -160,7 +158,11 @@ class Chat:
         while True:
             if len(replies) == request.settings.max_rounds:
                 request = replace(request, tool_choice="none")
-            reply = yield from self._round(replace(request, messages=(*past, *turn)), turn, cancel)
+            asking = replace(request, messages=(*past, *turn))
+            if isinstance(constraint, Typed):
+                reply = yield from self._typed_round(asking, constraint, turn, cancel)
+            else:
+                reply = yield from self._round(asking, turn, cancel)
             calls = yield from self._run_tools(reply.tool_calls, request, turn, cancel)
             replies.append(replace(reply, tool_calls=calls))
             if not calls:
@@ -169,8 +171,29 @@ class Chat:
                 return replace(_total(replies), finish="cancelled")
             request = replace(request, tool_choice="auto")
 
+    def _typed_round(
+        self, request: Request, kind: Typed, turn: list[Message], cancel: Flag
+    ) -> Generator[Event, None, Reply]:
+        """A type's own validators are in this process, so this is where they get their retries."""
+        while True:
+            reply = yield from self._round(request, turn, cancel, quiet=kind.has_own_checks)
+            try:
+                if not reply.tool_calls and reply.finish != "cancelled":
+                    reply = replace(reply, value=kind.parse(reply.text))
+                break
+            except OutputError as error:
+                del turn[-1]
+                if not kind.has_own_checks:
+                    raise
+                request = replace(request, faults=(*request.faults, error.path))
+                if len(request.faults) >= ATTEMPTS:
+                    raise error.after(ATTEMPTS) from None
+        if kind.has_own_checks and reply.text:
+            yield Text(reply.text)
+        return reply
+
     def _round(
-        self, request: Request, turn: list[Message], cancel: Flag
+        self, request: Request, turn: list[Message], cancel: Flag, *, quiet: bool = False
     ) -> Generator[Event, None, Reply]:
         text: list[str] = []
         reasoning: list[str] = []
@@ -183,7 +206,8 @@ class Chat:
                         continue
                     if isinstance(event, Text | Reasoning):
                         (text if isinstance(event, Text) else reasoning).append(event.text)
-                    yield event
+                    if not (quiet and isinstance(event, Text)):
+                        yield event
         finally:
             if text or reasoning or (reply and reply.finish != "cancelled"):
                 turn.append(Message("assistant", "".join(text), "".join(reasoning)))

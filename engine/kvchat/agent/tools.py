@@ -63,8 +63,6 @@ class Tool:
         for key in notes.keys() & parameters["properties"].keys():
             parameters["properties"][key].setdefault("description", notes[key])
         parameters = {"type": "object"} | parameters
-        if parameters.get("additionalProperties") is False:
-            del parameters["additionalProperties"]  # Implied when generating; it only costs tokens.
         spec = ToolSpec(name, description, parameters)
         return cls(spec, adapter.validate_python, needs_approval, timeout)
 
@@ -87,8 +85,7 @@ class Tool:
 
     def _work(self, arguments: dict[str, Any]) -> str:
         try:
-            JsonSchema(self.spec.parameters).check(arguments)
-            value = self.run(arguments)
+            value = self.run(JsonSchema(self.spec.parameters).check(arguments))
             if inspect.iscoroutine(value):
                 value = asyncio.run(value)
             if not isinstance(value, str):

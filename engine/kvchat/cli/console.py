@@ -43,6 +43,8 @@ def print_reply(
         tell(f"note: the oldest turns ({reply.dropped_turns}) were left out to fit the window.")
     if reply.finish in ("length", "closed"):
         tell("note: the reply was cut short by max_tokens or the window.")
+    for path, fate in reply.closed_paths.items():
+        tell(f"note: {path} was {fate}.")
     return reply
 
 

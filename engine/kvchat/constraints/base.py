@@ -1,7 +1,7 @@
 """What every kind of constraint offers."""
 
 from abc import ABC, abstractmethod
-from functools import lru_cache
+from threading import Event as Flag
 from typing import Any
 
 from kvchat.errors import InputError
@@ -26,18 +26,20 @@ class Constraint(ABC):
     def hint(self) -> str:
         """What to tell the model, so that it aims where the mask will force it."""
 
-    def parse(self, text: str) -> Any:
+    @abstractmethod
+    def parse(self, text: str, cancel: Flag | None = None) -> Any:
         """The value of a finished reply. Raises OutputError if it isn't valid."""
-        return text
 
 
-@lru_cache(maxsize=256)
+def check_size(source: str) -> None:
+    if len(source) > MAX_SOURCE_CHARACTERS:
+        raise InputError(f"A constraint has at most {MAX_SOURCE_CHARACTERS:,} characters.")
+
+
 def grammar_fault(lark: str) -> str:
     """Why llguidance refuses a grammar, or nothing."""
     from llguidance import LLMatcher
 
-    if len(lark) > MAX_SOURCE_CHARACTERS:
-        raise InputError(f"A constraint has at most {MAX_SOURCE_CHARACTERS:,} characters.")
     if lark.encode(errors="ignore").decode() != lark:
         return "it holds bytes that are not text"
     failed, messages = LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(lark))

@@ -1,12 +1,16 @@
 """A Python type as a constraint, and the reply as a value of that type."""
 
 import json
+import re
 import sys
 import typing
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date, datetime, time
 from enum import Enum
 from functools import lru_cache
+from threading import Event as Flag
 from types import UnionType
 from typing import (
     Any,
@@ -22,9 +26,21 @@ from typing import (
 
 import typing_extensions
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic.json_schema import GenerateJsonSchema
 
 from kvchat.constraints import Choice, Constraint, JsonSchema, Regex
-from kvchat.errors import InputError, OutputError, SetupError
+from kvchat.errors import InputError, JsonPath, OutputError
+
+_WORDINGS = {
+    int: "a whole number",
+    float: "a number",
+    bool: "True or False",
+    date: "a date, as YYYY-MM-DD",
+    time: "a time, as HH:MM:SS",
+    datetime: "a date and time, as YYYY-MM-DD HH:MM:SS",
+}
+# What shows in pydantic's core schema where a type checks more than its JSON Schema says.
+_OWN_CHECKS = re.compile(r"'type': '(function-|decimal|set|frozenset)|'post_init': [T']")
 
 
 @dataclass(frozen=True)
@@ -34,6 +50,7 @@ class Typed(Constraint):
     constraint: Constraint
     convert: Callable[[str], Any]
     wording: str = ""
+    has_own_checks: bool = False
 
     @property
     def lark(self) -> str:
@@ -42,23 +59,14 @@ class Typed(Constraint):
     def hint(self) -> str:
         return self.wording or self.constraint.hint()
 
-    def parse(self, text: str) -> Any:
+    def parse(self, text: str, cancel: Flag | None = None) -> Any:
         try:
             return self.convert(text)
         except ValidationError as error:
             fault = error.errors()[0]
             place = ".".join(map(str, (error.title, *fault["loc"])))
-            raise OutputError(f"The reply is not a valid {place}: {fault['msg']}.") from None
-
-
-_WORDINGS = {
-    "int": "a whole number",
-    "float": "a number",
-    "bool": "True or False",
-    "date": "a date, as YYYY-MM-DD",
-    "time": "a time, as HH:MM:SS",
-    "datetime": "a date and time, as YYYY-MM-DD HH:MM:SS",
-}
+            path = _path_in(json.loads(text), fault["loc"]) if fault["loc"] else ()
+            raise OutputError(f"The reply is not a valid {place}: {fault['msg']}.", path) from None
 
 
 def as_constraint(output: Any) -> Constraint | None:
@@ -82,25 +90,42 @@ def as_constraint(output: Any) -> Constraint | None:
 
 @lru_cache(maxsize=256, typed=True)
 def _from_type(kind: Any) -> Typed:
-    try:
-        from outlines.types import dsl
-    except ImportError:
-        raise SetupError(
-            "Python types as outputs need the outlines package, which supports Python 3.13 and "
-            "older. Install it, or pass a JSON Schema, Regex, Choice or Grammar."
-        ) from None
     if members := _members(kind):
         return Typed(Choice(list(members)), members.__getitem__)
-    kind = _readable(kind)
-    adapter = TypeAdapter(kind)
-    if get_origin(kind) or kind in (dict, list):
-        # outlines spells containers as regular expressions, which can't hold a nested schema.
-        return Typed(JsonSchema(adapter.json_schema()), adapter.validate_json)
-    term = dsl.python_types_to_terms(kind)
-    if isinstance(term, dsl.JsonSchema):
-        return Typed(JsonSchema(json.loads(term.schema)), adapter.validate_json)
-    wording = f"Reply with nothing but {_WORDINGS.get(kind.__name__, kind.__name__)}."
-    return Typed(Regex(dsl.to_regex(term).replace(r"\s", " ")), adapter.validate_python, wording)
+    adapter = TypeAdapter(_readable(kind))
+    wording = f"Reply with nothing but {_WORDINGS[kind]}." if kind in _WORDINGS else ""
+    if kind in (bool, date, time, datetime):
+        try:
+            from outlines.types import dsl
+        except ImportError:  # It has no release for the newest Python. JSON has these types too.
+            wording = ""
+        else:
+            pattern = dsl.to_regex(dsl.python_types_to_terms(kind)).replace(r"\s", " ")
+            return Typed(Regex(pattern), adapter.validate_python, wording, has_own_checks=True)
+    schema = JsonSchema(adapter.json_schema(schema_generator=_FieldsOnly))
+    has_own_checks = bool(_OWN_CHECKS.search(repr(adapter.core_schema)))
+    return Typed(schema, adapter.validate_json, wording, has_own_checks)
+
+
+class _FieldsOnly(GenerateJsonSchema):
+    """A class has no place for other keys, so what a model put under one would be lost."""
+
+    def generate_inner(self, schema: Any) -> dict[str, Any]:
+        generated = super().generate_inner(schema)
+        described = self.resolve_ref_schema(generated) if "ref" in schema else generated
+        if described.get("properties"):
+            described.setdefault("additionalProperties", False)
+        return generated
+
+
+def _path_in(value: Any, location: tuple[str | int, ...]) -> JsonPath:
+    """Pydantic's location also has steps that name the option of a union."""
+    path = []
+    for step in location:
+        with suppress(LookupError, TypeError):
+            value = value[step]
+            path.append(step)
+    return tuple(path)
 
 
 def _readable(kind: Any) -> Any:

@@ -2,13 +2,14 @@
 
 import json
 from typing import Any
-from urllib.parse import unquote
+
+from kvchat.constraints.schema import Schema
 
 _BOUNDS = ("format", "pattern", "minimum", "maximum", "minItems", "maxItems", "uniqueItems")
 _MAX_REFS = 50  # References can multiply a small schema without end.
 
 
-def sketch(root: Any) -> str:
+def sketch(whole: Schema) -> str:
     followed: list[str] = []
 
     def draw(schema: Any, path: tuple[str, ...]) -> str:
@@ -22,11 +23,13 @@ def sketch(root: Any) -> str:
         if ref := schema.get("$ref"):
             followed.append(ref)
             again = ref in path or ref == "#" or len(followed) > _MAX_REFS
-            return "{...}" if again else draw(_resolve(root, ref), (*path, ref))
+            return "{...}" if again else draw(whole.targets[ref], (*path, ref))
         if "enum" in schema or "const" in schema:
             return " | ".join(map(_quote, schema.get("enum", [schema.get("const")])))
         if options := schema.get("anyOf") or schema.get("oneOf"):
             return " | ".join(draw(option, path) for option in options)
+        if len(schema.get("allOf", ())) == 1 and "properties" not in schema:
+            return draw(schema["allOf"][0], path)
         if properties := schema.get("properties"):
             fields = (f"{_quote(name)}: {draw(item, path)}" for name, item in properties.items())
             return "{" + ", ".join(fields) + "}"
@@ -37,15 +40,8 @@ def sketch(root: Any) -> str:
         kind = schema.get("type", "any")
         return " | ".join(kind) if isinstance(kind, list) else str(kind)
 
-    return draw(root, ())
+    return draw(whole.root, ())
 
 
 def _quote(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def _resolve(root: Any, ref: str) -> Any:
-    target = root if ref.startswith("#/") else None
-    for step in unquote(ref).split("/")[1:]:
-        target = target.get(step) if isinstance(target, dict) else None
-    return target
+    return json.dumps(value, ensure_ascii=False, default=float)

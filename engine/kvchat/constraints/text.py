@@ -4,12 +4,15 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from threading import Event as Flag
 from typing import Any
 
-from kvchat.constraints.base import Constraint, grammar_fault
+from kvchat.constraints.base import Constraint, check_size, grammar_fault
 from kvchat.errors import InputError, OutputError
 
 _HINTED_CHOICES = 50
+_QUOTED_IN_LARK = re.compile(r'"(?:\\.|[^"\\])*"|(?://|#).*|/(?:\\.|[^/\\\n])+/')
+_ABOUT_TOKENS = re.compile(r"<|\b(?:max_tokens|stop) *=")
 
 
 def literal(text: str) -> str:
@@ -24,6 +27,7 @@ class Regex(Constraint):
     pattern: str
 
     def __post_init__(self) -> None:
+        check_size(self.pattern)
         if fault := grammar_fault(self.lark):
             cause = fault.partition("regex parse error:")[2].split("\n   1 |")[0] or f" {fault}"
             raise InputError(f"The regex can't be used:{cause}")
@@ -37,6 +41,11 @@ class Regex(Constraint):
     def hint(self) -> str:
         return f"Reply with nothing but text that matches this regular expression: {self.pattern}"
 
+    def parse(self, text: str, cancel: Flag | None = None) -> Any:
+        if not _follows(self.lark, text):
+            raise OutputError(f"The reply {text[:200]!r} doesn't match the regex.")
+        return text
+
 
 @dataclass(frozen=True)
 class Choice(Constraint):
@@ -47,6 +56,7 @@ class Choice(Constraint):
         if not options or not all(isinstance(option, str) and option for option in options):
             raise InputError("A choice needs a list of one or more strings, none of them empty.")
         object.__setattr__(self, "options", options)
+        check_size(self.lark)
         if fault := grammar_fault(self.lark):
             raise InputError(f"The choice can't be used: {fault}")
 
@@ -59,7 +69,7 @@ class Choice(Constraint):
             return ""
         return f"Reply with exactly one of: {', '.join(self.options)}"
 
-    def parse(self, text: str) -> Any:
+    def parse(self, text: str, cancel: Flag | None = None) -> Any:
         if text not in self.options:
             raise OutputError(f"The reply {text!r} is not one of the choices.")
         return text
@@ -72,6 +82,7 @@ class Grammar(Constraint):
     source: str
 
     def __post_init__(self) -> None:
+        check_size(self.source)
         if fault := grammar_fault(self.source):
             raise InputError(f"The grammar can't be used: {fault}")
 
@@ -82,3 +93,19 @@ class Grammar(Constraint):
     def hint(self) -> str:
         # Small models recite a grammar that they are shown.
         return ""
+
+    def parse(self, text: str, cancel: Flag | None = None) -> Any:
+        # Text can't show whether a rule about tokens held. Only the mask knows that.
+        about_tokens = _ABOUT_TOKENS.search(_QUOTED_IN_LARK.sub("", self.source))
+        if not about_tokens and not _follows(self.source, text):
+            raise OutputError(f"The reply {text[:200]!r} doesn't follow the grammar.")
+        return text
+
+
+def _follows(lark: str, text: str) -> bool:
+    """By the engine that masks tokens, but byte by byte, so that no tokenizer has a say."""
+    from llguidance import LLMatcher, LLTokenizer
+
+    bytewise = LLTokenizer("byte", slices=[])
+    matcher = LLMatcher(bytewise, LLMatcher.grammar_from_lark(lark), log_level=0)
+    return matcher.consume_tokens(list(text.encode(errors="replace"))) and matcher.is_accepting()

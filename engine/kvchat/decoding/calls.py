@@ -1,10 +1,16 @@
 """Tool calls in a dialect: the grammar that holds a model to them, and reading them back."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from hashlib import blake2b
+from threading import Event as Flag
+from typing import Any
 
 from kvchat.constraints import JsonSchema
+from kvchat.constraints.json_grammar import JsonGrammar
 from kvchat.constraints.text import literal
 from kvchat.errors import OutputError
 from kvchat.messages import ToolCall, ToolSpec
@@ -12,6 +18,7 @@ from kvchat.prompt.dialects import Dialect
 from kvchat.prompt.vocabulary import Vocabulary
 
 MAX_CALLS = 16
+_PUNCTUATION_OR_SPACE = re.compile(r"([][{},:]|\s+)")
 
 
 def call_grammar(
@@ -21,32 +28,38 @@ def call_grammar(
     *,
     unwritten: str,
     optional: bool,
-) -> str:
+) -> JsonGrammar:
     """From the `unwritten` rest of the opener to the end of the reply."""
 
     def term(markup: str) -> str:
-        parts = vocabulary.split(markup)
-        return " ".join(f"<[{part}]>" if isinstance(part, int) else literal(part) for part in parts)
+        """Any whitespace will do where the dialect has some, and round its JSON punctuation."""
+        terms = []
+        for part in vocabulary.split(markup):
+            if isinstance(part, int):
+                terms.append(f"<[{part}]>")
+                continue
+            for piece in filter(None, _PUNCTUATION_OR_SPACE.split(part)):
+                spaced = f"ws {literal(piece)} ws" if piece in "[]{},:" else literal(piece)
+                terms.append("ws" if piece.isspace() else spaced)
+        return " ".join(terms)
 
     before, middle, after = dialect.call
     middles = " | ".join(term(text) for text in (middle, *dialect.other_middles))
     more = f"({term(dialect.between)} call){{0,{MAX_CALLS - 1}}}" if dialect.between else ""
     calls = f"(call {more})?" if optional and dialect.lead == "[" else f"call {more}"
-    gap = '" "?' if dialect.name == "mistral" else ""  # Its versions differ in this.
     any_tool = " | ".join(f"tool_{index}" for index in range(len(tools)))
-    rules = [
-        f"start: {term(unwritten)} {gap} {term(dialect.lead)} {calls} {term(dialect.closer)}",
-        f"call: {term(before)} ({any_tool}) {term(after)}",
-    ]
-    for index, tool in enumerate(tools):
+    start = f"{term(unwritten)} {term(dialect.lead)} {calls} {term(dialect.closer)}"
+    rules = [f"call: {term(before)} ({any_tool}) {term(after)}"]
+    grammars = [_schema(tool).grammar for tool in tools]
+    for index, (tool, grammar) in enumerate(zip(tools, grammars, strict=True)):
         name = json.dumps(tool.name, ensure_ascii=False)[1:-1]
-        rules.append(f"tool_{index}: {literal(name)} ({middles}) arguments_{index}")
-        rules.append(f"arguments_{index}: {_schema(tool).expression}")
-    return "\n".join(rules)
+        rules.append(f"tool_{index}: {literal(name)} ({middles}) ws {grammar.start}")
+    whole = JsonGrammar.around(start.removesuffix(" ws"), grammars, rules)
+    return replace(whole, keys=("name", "arguments", "parameters", *whole.keys))
 
 
 def read_calls(
-    dialect: Dialect, text: str, tools: Sequence[ToolSpec], position: int
+    dialect: Dialect, text: str, tools: Sequence[ToolSpec], position: int, cancel: Flag
 ) -> tuple[ToolCall, ...]:
     """Raises OutputError unless each call is of a real tool, with valid arguments."""
     try:
@@ -55,31 +68,39 @@ def read_calls(
         raise OutputError(f"The model's tool call is malformed ({error}): {text[:200]!r}") from None
     if not written and dialect.lead != "[":
         raise OutputError(f"The model's tool call is malformed: {text[:200]!r}")
-    calls: list[ToolCall] = []
-    for name, arguments in written:
+    if len(written) >= MAX_CALLS:
+        # A small model can repeat itself until the limit stops it. Nobody meant those calls.
+        repeats = (index for index, call in enumerate(written) if call in written[:index])
+        del written[next(repeats, len(written)) :]
+    return tuple(_checked(written, tools, f"{position} {text}", cancel))
+
+
+def whole_calls(
+    dialect: Dialect, text: str, tools: Sequence[ToolSpec], position: int, cancel: Flag
+) -> tuple[ToolCall, ...]:
+    """The valid calls with which a text begins that was cut short."""
+    calls = []
+    with suppress(ValueError, RecursionError, OutputError):
+        for call in _checked(dialect.read(text), tools, f"{position} {text}", cancel):
+            calls.append(call)
+    return tuple(calls)
+
+
+def _checked(
+    written: Iterable[tuple[Any, Any]], tools: Sequence[ToolSpec], origin: str, cancel: Flag
+) -> Iterator[ToolCall]:
+    for index, (name, arguments) in enumerate(written):
         tool = next((tool for tool in tools if tool.name == name), None)
         if tool is None:
             raise OutputError(f"The model called {name!r}, which is not one of its tools.")
         try:
-            _schema(tool).check(arguments)
+            arguments = _schema(tool).check(arguments, cancel)
         except OutputError as error:
-            raise OutputError(f"The model's call of {name} is not valid. {error}") from None
+            message = f"The model's call of {name} is not valid. {error}"
+            raise type(error)(message, error.path) from None
         # Nine letters and digits, as Mistral demands, and the same whenever the chat is replayed.
-        digest = blake2b(f"{position} {len(calls)} {text}".encode(), digest_size=5).hexdigest()
-        calls.append(ToolCall(name, arguments, digest[:9]))
-    return tuple(calls)
-
-
-def without_repeat(dialect: Dialect, text: str) -> str | None:
-    """If the text ends in a call that it has made before, the finished run of the earlier ones.
-
-    Small models can repeat a call without end, and running it again is rarely what was meant.
-    """
-    try:
-        *earlier, last = dialect.read(text.rstrip(", \n").removesuffix("]") + dialect.closer)
-    except (ValueError, RecursionError):
-        return None
-    return dialect.write([ToolCall(*call) for call in earlier]) if last in earlier else None
+        digest = blake2b(f"{index} {origin}".encode(), digest_size=5).hexdigest()
+        yield ToolCall(name, arguments, digest[:9])
 
 
 def _schema(tool: ToolSpec) -> JsonSchema:

@@ -22,7 +22,6 @@ _LONGEST_EDIT = 3
 class Lookup:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._controls = set(vocabulary.controls.values())
         self.begin([])
 
     def begin(self, prompt: list[int]) -> None:
@@ -60,7 +59,7 @@ class Lookup:
             kind = (prior, guided)
 
     def _is_text(self, token: int) -> bool:
-        return token < FIRST_IMAGE_ID and token not in self._controls
+        return token < FIRST_IMAGE_ID and token not in self._vocabulary.control_tokens
 
     def _match(self, end: int) -> tuple[int, NDArray[np.intp]]:
         """How many of the tokens before `end` occurred earlier, and where each such run ends."""

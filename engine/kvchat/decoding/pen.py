@@ -8,12 +8,13 @@ from time import perf_counter
 
 import numpy as np
 
-from kvchat.decoding.guide import Guide, Guides
+from kvchat.decoding.grammar.matcher import Matcher, Matchers
 from kvchat.decoding.sampling import Sampler
 from kvchat.decoding.stepper import Stepper
 from kvchat.errors import TurnError
 from kvchat.events import Finish
 from kvchat.prompt.template import Template
+from kvchat.runtime.base import Logits
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Language:
     """What decoding needs to know of a model, whatever the request."""
 
     template: Template
-    guides: Guides
+    matchers: Matchers
     stop_tokens: frozenset[int]
     device: str
 
@@ -43,18 +44,22 @@ class Pen:
         most: int,
     ) -> None:
         self.sampler = sampler
+        self.cancel = cancel
         self.first_token_at: float | None = None
         self._language = language
         self._vocabulary = language.template.vocabulary
         self._stepper = stepper
-        self._cancel = cancel
         self._start = len(stepper.tokens)
         self._least, self._most = least, most
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     @property
     def written(self) -> list[int]:
-        return self._stepper.tokens[self._start :]
+        return self.since(0)
+
+    @property
+    def can_draft(self) -> bool:
+        return self._stepper.abilities.drafts
 
     @property
     def count(self) -> int:
@@ -64,10 +69,26 @@ class Pen:
     def left(self) -> int:
         return self._most - self.count
 
-    def sample(self, guide: Guide | None = None, banned: Collection[int] = ()) -> int:
+    def since(self, count: int) -> list[int]:
+        return self._stepper.tokens[self._start + count :]
+
+    def sample(self, banned: Collection[int] = ()) -> int:
         """The model's next token, not yet written. Asking again gives the same, at no cost."""
+        logits = self.logits()
+        if self.count < self._least:
+            banned = [*banned, *self._language.stop_tokens]
+        if banned:
+            logits = logits.copy()
+            logits[[token for token in banned if token < len(logits)]] = -np.inf
+        return self.pick(logits, self.sampler)
+
+    def pick(self, logits: Logits, sampler: Sampler, *, again: bool = False) -> int:
+        return sampler.pick(logits, self._stepper.tokens, again=again)
+
+    def logits(self, matcher: Matcher | None = None) -> Logits:
+        """What follows the reply so far. A draft keeps to the `matcher`."""
         self._check_room()
-        logits = self._stepper.logits(guide)
+        logits = self._stepper.logits(matcher)
         self.first_token_at = self.first_token_at or perf_counter()
         if not np.isfinite(logits.max()):
             self._stepper.discard()
@@ -75,19 +96,16 @@ class Pen:
                 f"The {self._language.device} provider gave NaN or infinite logits at step "
                 f"{self.count + 1}. Check this model on this device with: kvchat doctor"
             )
-        if guide:
-            logits = guide.masked(logits)
-        elif self.count < self._least:
-            banned = [*banned, *self._language.stop_tokens]
-        if banned:
-            logits = logits.copy()
-            logits[[token for token in banned if token < len(logits)]] = -np.inf
-        return self.sampler.pick(logits, self._stepper.tokens)
+        return logits
 
-    def write(self, token: int) -> str:
-        """Add a token, and return the characters that it completes. Raises Ended."""
+    def push(self, token: int) -> None:
+        """Add a token. Raises Ended if there is no room for it."""
         self._check_room()
         self._stepper.push(token)
+
+    def write(self, token: int) -> str:
+        """Add a token of free text, and return the characters that it completes. Raises Ended."""
+        self.push(token)
         if token in self._language.stop_tokens:
             raise Ended("stop")
         return self._decoder.decode(self._vocabulary.bytes_of(token))
@@ -101,7 +119,7 @@ class Pen:
         self._decoder.reset()
 
     def _check_room(self) -> None:
-        if self._cancel.is_set():
+        if self.cancel.is_set():
             raise Ended("cancelled")
         if self.left <= 0:
             raise Ended("length")

@@ -7,16 +7,13 @@ import re
 from functools import cached_property
 from itertools import takewhile
 
-from kvchat.decoding.drafts import Guess
+from kvchat.decoding.drafts import END_OF_VALUE, Guess
 from kvchat.prompt.vocabulary import Vocabulary
 
 _SEARCHED_TOKENS = 1000
 _BEGUN = re.compile(r'(?:"(?P<text>\w[^"]*)|[:,\[] ?(?P<number>\d[\d.e-]*))$')
-# For each sort of value: how it goes on in the prompt, and what ends it in JSON.
-_SORTS = {
-    "text": (r'(?:[^\n",.;:!?]|[,.:](?=\w)){0,80}', '",'),
-    "number": (r"(?:[\d.e-]{0,30}\d)?", ","),
-}
+# How each sort of value goes on in the prompt.
+_GOES_ON = {"text": r'(?:[^\n",.;:!?]|[,.:](?=\w)){0,80}', "number": r"(?:[\d.e-]{0,30}\d)?"}
 
 
 class Quotes:
@@ -25,13 +22,13 @@ class Quotes:
         self._tokens = prompt[-_SEARCHED_TOKENS:]
 
     def rest_of_value(self, written: str) -> list[Guess]:
-        """The rest of the value that `written` stops in, and its ending. Empty if there is none."""
+        """The rest of the value that `written` stops in, and its end. Empty if there is none."""
         value = _BEGUN.search(written)
         if value is None:
             return []
         sort = "text" if value["text"] else "number"
-        begun, (goes_on, ending) = value[sort], _SORTS[sort]
-        pattern = rf"(?<![\w.]){re.escape(begun)}({goes_on})"
+        begun = value[sort]
+        pattern = rf"(?<![\w.]){re.escape(begun)}({_GOES_ON[sort]})"
         found = re.findall(pattern, self._text) or re.findall(pattern, self._text, re.IGNORECASE)
         if not found:
             return []
@@ -42,7 +39,7 @@ class Quotes:
         copied = enumerate(encode(" ".join([rest, *words])))
         return [
             *(Guess(token, (sort, name, index > 0), 0.8) for index, token in copied),
-            *(Guess(token, (sort, name, "end"), 0.8) for token in encode(ending)),
+            Guess(END_OF_VALUE, (sort, name, "end"), 0.8),
         ]
 
     @cached_property

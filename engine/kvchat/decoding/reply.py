@@ -1,20 +1,21 @@
 """The course of a reply: thinking, if any; then free text, a guided value or tool calls."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from kvchat.constraints import Constraint
-from kvchat.decoding.calls import call_grammar, read_calls, without_repeat
-from kvchat.decoding.guided import NoRoomError, write_guided
+from kvchat.constraints import Constraint, JsonSchema
+from kvchat.constraints.json_grammar import JsonGrammar
+from kvchat.decoding.calls import call_grammar, read_calls, whole_calls
+from kvchat.decoding.grammar.writer import GuidedWriter
 from kvchat.decoding.pen import Ended, Language, Pen
 from kvchat.decoding.scanner import Scanner
-from kvchat.errors import OutputError
-from kvchat.events import Finish, Reasoning, Text
+from kvchat.errors import DeadlineError, LengthError, OutputError
+from kvchat.events import ClosedPaths, Finish, Reasoning, Text
 from kvchat.messages import ToolCall
 from kvchat.prompt.window import Prompt
-from kvchat.request import Request
+from kvchat.request import ATTEMPTS, Request
 
-ATTEMPTS = 5
+_ROOM_FOR_A_VALUE = 256  # tokens
 _MAX_BLANK_TOKENS = 3
 Pieces = Iterator[Text | Reasoning]
 
@@ -27,6 +28,8 @@ class ReplyWriter:
         self.value: Any = None
         self.calls: tuple[ToolCall, ...] = ()
         self.finish: Finish = "stop"
+        self.closed_paths: ClosedPaths = {}
+        self._faults = list(request.faults)
         self._language, self._pen, self._request, self._prompt = language, pen, request, prompt
         template = language.template
         self._vocabulary, self._dialect = template.vocabulary, template.dialect
@@ -46,10 +49,7 @@ class ReplyWriter:
         except Ended as end:
             self.finish = end.finish
             if end.finish != "cancelled" and (self._request.output or self._must_call):
-                raise OutputError(
-                    f"The reply ended after {self._pen.count} tokens, before any valid output. "
-                    "Raise max_tokens, or lower the thinking budget."
-                ) from None
+                raise self._out_of_tokens("any output", "") from None
 
     def _open(self, *, may_think: bool) -> tuple[str | None, str]:
         """Let the model show how it begins: which opener, if any, and the text beyond it.
@@ -104,7 +104,10 @@ class ReplyWriter:
         total = pen.count + pen.left
         budget = total if setting is None or setting is True else int(setting)
         if self._request.output or self._must_call:  # Leave room for what was asked for.
-            budget = min(budget, total // 2 if budget >= total else total)
+            room = total - total // 2
+            if setting is not None and setting is not True:
+                room = min(room, _ROOM_FOR_A_VALUE)
+            budget = min(budget, total - room)
         return budget - pen.count
 
     def _think(self, text: str = "") -> Pieces:
@@ -126,19 +129,22 @@ class ReplyWriter:
 
     def _answer(self, opener: str | None, text: str) -> Pieces:
         """Write what follows the thinking, starting over if it fails before any of it is shown."""
-        pen, sampler = self._pen, self._pen.sampler
-        start = pen.count
-        for attempt in range(1, ATTEMPTS + 1):
+        start = self._pen.count
+        while True:
             try:
                 yield from self._attempt(opener, text)
                 return
             except OutputError as error:
-                hopeless = isinstance(error, NoRoomError) or not self._request.settings.guide_calls
-                if self.text or hopeless or attempt == ATTEMPTS:
-                    tries = f" That was the last of {attempt} attempts." if attempt > 1 else ""
-                    raise OutputError(f"{error}{tries}") from None
-            pen.back_to(start)
-            pen.sampler = sampler.for_retry(attempt)
+                if self._pen.cancel.is_set():
+                    raise Ended("cancelled") from None
+                self._faults.append(error.path)
+                attempts = len(self._faults)
+                hopeless = self.text or isinstance(error, LengthError | DeadlineError)
+                if hopeless or (self._tools and not self._request.settings.guide_calls):
+                    raise
+                if attempts >= ATTEMPTS:
+                    raise error.after(attempts) from None
+            self._pen.back_to(start)
 
     def _attempt(self, opener: str | None, text: str) -> Pieces:
         pen, dialect = self._pen, self._dialect
@@ -180,9 +186,7 @@ class ReplyWriter:
         trim = self._request.raw is None and self._language.template.adds_space
         for piece in self._free_text(scanner, text, limit=self._pen.left + 1):
             piece, trim = piece.removeprefix(" ") if trim else piece, False
-            if piece:
-                self.text += piece
-                yield Text(piece)
+            yield from self._show(piece)
         if self._tools and scanner.found in calls:
             self._call(trigger, scanner.held)
 
@@ -213,54 +217,77 @@ class ReplyWriter:
         return "" if hidden else piece
 
     def _guided(self, output: Constraint) -> Pieces:
-        guide = self._language.guides.start(output.lark)
-        text = ""
-        writing = write_guided(self._pen, guide, may_close=True)
-        for piece in self._until_closed(writing):
-            text += piece
-            if output.complete:  # Otherwise this may yet be thrown away, so it isn't shown.
-                self.text = text
-                yield Text(piece)
-        self.value = output.parse(text)
-        if not output.complete:
-            self.text = text
-            yield Text(text)
+        matchers, close = self._language.matchers, self._request.settings.close
+        if isinstance(output, JsonSchema):
+            grammar = JsonGrammar.around(f"ws {output.grammar.start}", [output.grammar])
+            matcher = matchers.for_json(grammar)
+        else:
+            matcher = matchers.for_text(output.lark)
+        writer = GuidedWriter(self._pen, matcher, self._faults)
+        # What may yet be taken back isn't shown.
+        streams = output.complete and not close
+        try:
+            for piece in writer.write():
+                if streams:
+                    yield from self._show(piece)
+        except Ended as end:
+            if end.finish != "length":
+                raise
+            if not close or (paths := writer.close()) is None:
+                yield from self._show(writer.text[len(self.text) :])
+                raise self._out_of_tokens("the value was whole", self.text) from None
+            self.finish, self.closed_paths = "closed", paths
+        else:
+            self.finish, self.closed_paths = "stop", {}
+        self.value = output.parse(writer.text, self._pen.cancel)
+        yield from self._show(writer.text[len(self.text) :])
 
-    def _until_closed(self, writing: Generator[str, None, Finish]) -> Iterator[str]:
-        self.finish = yield from writing
+    def _show(self, piece: str) -> Pieces:
+        if piece:
+            self.text += piece
+            yield Text(piece)
 
     def _call(self, trigger: str, beyond: str) -> bool:
         """Write the calls that `trigger` began, and say whether there were any."""
-        pen, dialect, guides = self._pen, self._dialect, self._language.guides
-        text = trigger + beyond
-        if self._request.settings.guide_calls:
-            unwritten = dialect.opener.removeprefix(trigger) if dialect.anywhere else ""
-            lark = call_grammar(
-                dialect,
-                self._vocabulary,
-                self._tools,
-                unwritten=unwritten,
-                optional=not self._must_call,
-            )
-            guide = guides.start(lark)
-            guide.accept(guides.tokenizer.tokenize_str(beyond))
-            for piece in write_guided(pen, guide, may_close=False):
-                text += piece
-                if "}" in piece and (finished := without_repeat(dialect, text)):
-                    text = finished
-                    break
-        else:
-            text += self._unguided_rest()
-        position = len(self._prompt.ids)
-        self.calls = read_calls(dialect, text, self._tools, position)
-        return bool(self.calls)
-
-    def _unguided_rest(self) -> str:
-        text = ""
+        pen, start = self._pen, self._pen.count
         try:
-            while True:
-                text += self._pen.write(self._pen.sample())
+            if self._request.settings.guide_calls:
+                self._write_guided_calls(trigger, beyond)
+            else:
+                while True:
+                    pen.write(pen.sample())
+            finish: Finish = "stop"
         except Ended as end:
             if end.finish == "cancelled":
                 raise
-        return text
+            finish = end.finish
+        text = trigger + beyond + self._vocabulary.decode(pen.since(start))
+        reading = (self._dialect, text, self._tools, len(self._prompt.ids), pen.cancel)
+        if finish == "length":
+            self.calls = whole_calls(*reading)
+            raise self._out_of_tokens("its tool calls were whole", text)
+        self.calls = read_calls(*reading)
+        return bool(self.calls)
+
+    def _write_guided_calls(self, trigger: str, beyond: str) -> None:
+        dialect = self._dialect
+        grammar = call_grammar(
+            dialect,
+            self._vocabulary,
+            self._tools,
+            unwritten=dialect.opener.removeprefix(trigger) if dialect.anywhere else "",
+            optional=not self._must_call,
+        )
+        matcher = self._language.matchers.for_json(grammar)
+        matcher.position = matcher.position.after(trigger.encode()) or matcher.position
+        matcher.accept(matcher.encode(beyond.encode()))
+        for _ in GuidedWriter(self._pen, matcher, self._faults).write():
+            pass
+
+    def _out_of_tokens(self, goal: str, text: str) -> LengthError:
+        self.finish = "length"
+        limit, most = self._request.settings.max_tokens, self._pen.count + self._pen.left
+        advice = "Raise max_tokens" if limit == most else "Set a larger window"
+        if self.reasoning:
+            advice += ", or lower the thinking budget"
+        return LengthError.of(f"after {most:,} tokens, before {goal}. {advice}.", text)

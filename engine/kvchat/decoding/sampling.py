@@ -30,22 +30,29 @@ class Sampler:
         own = dict(models_own)
         if given.get("temperature") and own.get("top_k") == 1:
             del own["top_k"]  # Configs use it to mean greedy, which the user has just overruled.
-        seed = randbits(62) if settings.seed is None else settings.seed
-        return cls(seed, **own | given)
+        sampler = cls(settings.seed or 0, **own | given)
+        # Greedy decoding keeps a fixed seed, so that even its retries are repeatable.
+        is_random = settings.seed is None and not sampler.greedy
+        return replace(sampler, seed=randbits(62)) if is_random else sampler
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < 1e-5 or self.top_k == 1
 
     def for_retry(self, attempt: int) -> "Sampler":
         """Other draws from a wider field, since the same ones would fail the same way."""
         warmer = max(self.temperature, 0.6 + 0.2 * attempt)
         return replace(self, seed=self.seed + attempt, temperature=warmer, top_k=0, top_p=1.0)
 
-    def pick(self, logits: Logits, history: list[int]) -> int:
+    def pick(self, logits: Logits, history: list[int], *, again: bool = False) -> int:
+        """`again` takes a second, independent draw, for when a grammar refused the first."""
         if self.repetition_penalty != 1:
             logits = self._penalised(logits, history)
-        if self.temperature < 1e-5 or self.top_k == 1:
+        if self.greedy:
             return int(logits.argmax())
         ids, weights = self._candidates(logits)
         totals = weights.cumsum(dtype=np.float64)
-        draw = xxh3_64_intdigest(f"{self.seed} {len(history)}".encode()) >> 11
+        draw = xxh3_64_intdigest(f"{self.seed} {len(history)}".encode(), seed=again) >> 11
         return int(ids[totals.searchsorted(draw / 2**53 * totals[-1], side="right")])
 
     def _candidates(self, logits: Logits) -> tuple[Any, Logits]:

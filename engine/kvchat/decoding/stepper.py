@@ -11,7 +11,7 @@ from time import perf_counter
 import numpy as np
 
 from kvchat.decoding.drafts import Drafter
-from kvchat.decoding.guide import Guide
+from kvchat.decoding.grammar.matcher import Matcher
 from kvchat.runtime.base import Logits, Sequence
 
 DEFAULT_CHUNK = 256
@@ -29,7 +29,7 @@ class Stepper:
         drafter: Drafter | None = None,
     ) -> None:
         """`sequence` holds a proper prefix of `prompt`. The tokens will number `limit` at most."""
-        abilities = sequence.abilities
+        self.abilities = abilities = sequence.abilities
         self.tokens = list(prompt)
         self.computed = len(sequence.tokens)
         """How many of `tokens` are in the sequence. Beyond them it may hold a draft."""
@@ -54,15 +54,15 @@ class Stepper:
             self._pass(end, [])
             yield self.computed
 
-    def logits(self, guide: Guide | None = None) -> Logits:
-        """What follows `tokens`. A draft keeps to the `guide`."""
+    def logits(self, matcher: Matcher | None = None) -> Logits:
+        """What follows `tokens`. A draft keeps to the `matcher`."""
         row = len(self.tokens) - self._rows_follow
         if self.computed == len(self.tokens) and 0 <= row < len(self._rows):
             return self._rows[row]  # type: ignore[no-any-return]
         self.computed = min(self.computed, len(self.tokens) - 1)
         for _ in self.prefill():
             pass
-        draft = self._draft(guide)
+        draft = self._draft(matcher)
         self._pass(len(self.tokens), draft)
         self.passes += 1
         return self._rows[0]  # type: ignore[no-any-return]
@@ -97,12 +97,12 @@ class Stepper:
         switch = self._sequence.abilities.rope_switch
         return max(end, switch + 1) if switch and len(self.tokens) > switch else end
 
-    def _draft(self, guide: Guide | None) -> list[int]:
+    def _draft(self, matcher: Matcher | None) -> list[int]:
         if self._drafter is None:
             return []
         waiting = len(self.tokens) - self.computed
         room = self._limit - len(self.tokens) - 1
-        return self._drafter.propose(self.tokens, waiting, room, guide, padded=self._exact)
+        return self._drafter.propose(self.tokens, waiting, room, matcher, padded=self._exact)
 
     def _pass(self, end: int, draft: list[int]) -> None:
         # A single row takes other kernels than several do, and they round differently.

@@ -154,8 +154,10 @@ class Profile:
     @property
     def has_experts(self) -> bool:
         """An expert may get a single row of a pass, and so round as a single-token pass does."""
-        keys = " ".join(optional_json(self.folder / "config.json"))
-        return self.family == "gptoss" or "moe" in self.family or "experts" in keys
+        config = optional_json(self.folder / "config.json")
+        if config.get("num_local_experts") == 0:  # A dense Granite has its big sibling's family.
+            return False
+        return self.family == "gptoss" or "moe" in self.family or "experts" in " ".join(config)
 
     @property
     def controllable(self) -> bool:

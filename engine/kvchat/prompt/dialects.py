@@ -58,23 +58,22 @@ class Dialect:
     def read(self, text: str) -> Iterator[tuple[Any, Any]]:
         """Each call's name and arguments, from text that starts with an opener.
 
-        Raises ValueError where the JSON is malformed.
+        Raises ValueError on reaching JSON that is malformed, or is cut short.
         """
         decoder = json.JSONDecoder()
-        if self.lead == "[":
-            listed, _ = decoder.raw_decode(text, text.index("[", len(self.opener) - 1))
-            yield from map(_name_and_arguments, listed)
-            return
         addressed = re.match(r"[^{]*to=functions\.([^\s<]+)", text)
-        position = 0
-        while (position := text.find("{", position)) >= 0:
-            found, position = decoder.raw_decode(text, position)
+        listed = self.lead == "["
+        position = text.index("[", len(self.opener) - 1) + 1 if listed else 0
+        while (start := text.find("{", position)) >= 0:
+            if listed and text[position:start].strip() not in ("", ","):
+                break
+            found, position = decoder.raw_decode(text, start)
             yield (addressed[1], found) if addressed else _name_and_arguments(found)
+        if listed and not text[position:].lstrip().startswith("]"):
+            raise ValueError("the list has no end, or holds something that is no call")
 
 
-def _name_and_arguments(call: Any) -> tuple[Any, Any]:
-    if not isinstance(call, dict):
-        raise ValueError(f"{call!r} is not a call")
+def _name_and_arguments(call: dict[str, Any]) -> tuple[Any, Any]:
     return call.get("name"), call.get("arguments", call.get("parameters", {}))
 
 

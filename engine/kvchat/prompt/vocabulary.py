@@ -18,17 +18,16 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 # Byte-level BPE spells each byte as a printable character.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
+_UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
+_TO_LATIN_1 = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 
 
 class Vocabulary:
     def __init__(self, file: Path, markup: str, image_marker: str = "") -> None:
         """`markup` is text in which the model's control tokens occur, such as its template."""
-        self.source = read_text(file)
+        source = read_text(file)
         try:
-            self._tokenizer = tokenizer = Tokenizer.from_str(self.source)
+            self._tokenizer = tokenizer = Tokenizer.from_str(source)
         except Exception as error:  # The library raises nothing narrower.
             raise SetupError(f"{file} is damaged ({error}). Download or copy it again.") from None
         tokenizer.no_truncation()
@@ -42,6 +41,7 @@ class Vocabulary:
             or token.content.startswith("<|")
             or (token.content[0] in "<[" and len(token.content) > 2 and token.content in markup)
         }
+        self.control_tokens = frozenset(self.controls.values())
         self._control = _any_of([*self.controls, image_marker])
         self._byte_level = "ByteLevel" in repr(tokenizer.decoder)
         self._shield_controls()
@@ -76,7 +76,7 @@ class Vocabulary:
             return b""
         spelling: str = self._tokenizer.id_to_token(token) or ""  # Models pad their vocabulary.
         if self._byte_level:
-            return bytes(_BYTES[character] for character in spelling)
+            return spelling.translate(_TO_LATIN_1).encode("latin-1", errors="replace")
         if re.fullmatch("<0x[0-9A-F]{2}>", spelling):
             return bytes.fromhex(spelling[3:5])
         return spelling.replace("▁", " ").encode()

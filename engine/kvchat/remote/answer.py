@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
-from kvchat.constraints import Constraint, JsonSchema, Regex
-from kvchat.errors import InputError, OutputError, TurnError, WindowError
+from kvchat.constraints import JsonSchema
+from kvchat.errors import InputError, LengthError, OutputError, TurnError, WindowError
 from kvchat.events import Event, Reasoning, Reply, Text
 from kvchat.messages import ToolCall
 from kvchat.openai_format import Json, calls_from_openai, field_of, reasoning_of
@@ -69,12 +70,20 @@ class Answer:
             )
         self._check_window(reply.prompt_tokens)
         reply = extension.with_figures(reply, self._extras)
-        if calls := self._checked_calls():
-            return replace(reply, tool_calls=calls)
-        if self._request.tool_choice not in ("auto", "none"):
+        request, is_cut = self._request, reply.finish == "length"
+        must_call = request.tool_choice not in ("auto", "none")
+        if is_cut and (self._calls or request.output or must_call or extension.CUT in self._extras):
+            error = LengthError.of("before it was whole. Raise max_tokens.", reply.text)
+            if extension.CUT in self._extras:
+                error = LengthError(str(self._extras[extension.CUT]))
+            error.reply = replace(reply, tool_calls=self._whole_calls())
+            raise error
+        if self._calls:
+            return replace(reply, tool_calls=tuple(map(self._checked, self._calls.values())))
+        if must_call:
             raise OutputError("The server's model had to call a tool, and didn't.")
-        output = self._request.output
-        return replace(reply, value=_checked_value(output, reply)) if output else reply
+        # A server may ignore a constraint that it doesn't know, and say nothing.
+        return replace(reply, value=request.output.parse(reply.text)) if request.output else reply
 
     def _check_window(self, prompt_tokens: int | None) -> None:
         """Other servers know nothing of the setting, and only they can count the tokens."""
@@ -93,17 +102,22 @@ class Answer:
             call["name"] = function.get("name") or call["name"]
             call["arguments"] += function.get("arguments") or ""
 
-    def _checked_calls(self) -> tuple[ToolCall, ...]:
+    def _whole_calls(self) -> tuple[ToolCall, ...]:
+        calls = []
+        with suppress(OutputError):
+            for entry in self._calls.values():
+                calls.append(self._checked(entry))
+        return tuple(calls)
+
+    def _checked(self, entry: Json) -> ToolCall:
         try:
-            calls = calls_from_openai(list(self._calls.values()))
+            (call,) = calls_from_openai([entry])
         except InputError as error:
             raise OutputError(f"The model's tool call is malformed: {error}") from None
         schemas = {tool.name: tool.parameters for tool in self._request.callable_tools}
-        for call in calls:
-            if call.name not in schemas:
-                raise OutputError(f"The model called {call.name!r}, which it was not offered.")
-            JsonSchema(schemas[call.name]).check(call.arguments)
-        return calls
+        if call.name not in schemas:
+            raise OutputError(f"The model called {call.name!r}, which it was not offered.")
+        return replace(call, arguments=JsonSchema(schemas[call.name]).check(call.arguments))
 
 
 def _words(delta: Json) -> tuple[str, str]:
@@ -115,20 +129,3 @@ def _words(delta: Json) -> tuple[str, str]:
 
 def _count(figure: Any) -> int | None:
     return figure if isinstance(figure, int) else None
-
-
-def _checked_value(output: Constraint, reply: Reply) -> Any:
-    """A server may ignore a constraint that it doesn't know, and say nothing."""
-    if reply.finish == "length":
-        raise OutputError("The reply ended before its output was complete. Raise max_tokens.")
-    if isinstance(output, Regex) and not _follows(output, reply.text):
-        raise OutputError(f"The reply {reply.text[:200]!r} doesn't match the regex.")
-    return output.parse(reply.text)
-
-
-def _follows(output: Regex, text: str) -> bool:
-    """By the engine that masks tokens here, since Python's regular expressions differ from it."""
-    from llguidance import LLMatcher, LLTokenizer
-
-    matcher = LLMatcher(LLTokenizer("byte"), LLMatcher.grammar_from_lark(output.lark), log_level=0)
-    return matcher.consume_tokens(list(text.encode(errors="replace"))) and matcher.is_accepting()

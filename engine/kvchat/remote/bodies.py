@@ -39,6 +39,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "overflow": ("drop", "error"),
     "cache": (True,),
     "verify": (False,),
+    "close": (False,),
 }
 """Values that ask nothing of a server."""
 
@@ -54,6 +55,8 @@ def body_for(request: Request, server: str) -> tuple[str, Json]:
         body[extension.NAME] = extension.Extras.of(request).model_dump(mode="json")
     else:
         body |= _settings(request.settings, server)
+        if attempts := len(request.faults):  # Other servers can only draw the whole value anew.
+            body |= {"seed": (request.settings.seed or 0) + attempts, "temperature": 0.8}
         if request.raw is not None:
             return "/completions", body | {"prompt": request.raw}
     return "/chat/completions", body | {"messages": messages_to_openai(request.messages)}

@@ -7,15 +7,27 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, TypeAdapter, ValidationError
 
 from kvchat.constraints import Choice, Constraint, Grammar, JsonSchema, Regex
-from kvchat.errors import InputError, OutputError, SetupError, TurnError, WindowError, first_fault
+from kvchat.errors import (
+    InputError,
+    JsonPath,
+    KvchatError,
+    OutputError,
+    SetupError,
+    TurnError,
+    WindowError,
+    first_fault,
+)
 from kvchat.events import Progress, Reply, Started
 from kvchat.openai_format import Json
-from kvchat.request import Request
+from kvchat.request import ATTEMPTS, Request
 
 NAME = "kvchat"
 """The field, and also the `owned_by` of a model, by which a client knows that it may be sent."""
 
-ERRORS = {
+CUT = "cut"
+"""In an answer: the LengthError's words, if a value or a call was cut short."""
+
+ERRORS: dict[str, tuple[type[KvchatError], int]] = {
     "context_length_exceeded": (WindowError, 400),
     "invalid_output": (OutputError, 422),
     "invalid_request": (InputError, 400),
@@ -31,6 +43,7 @@ _NOTICES: dict[str, TypeAdapter[Any]] = {
 _REPLY = TypeAdapter(Reply)
 _FIGURES = {
     "finish",
+    "closed_paths",
     "passes",
     "cache",
     "explanation",
@@ -54,6 +67,7 @@ class Extras(BaseModel):
     raw: str | tuple[StrictInt, ...] | None = None
     today: date = Field(default_factory=date.today)
     chat_id: str = Field(default="", max_length=200)
+    faults: tuple[JsonPath, ...] = Field(default=(), max_length=ATTEMPTS)
 
     @classmethod
     def of(cls, request: Request) -> "Extras":
@@ -68,6 +82,7 @@ class Extras(BaseModel):
             raw=request.raw,
             today=request.today,
             chat_id=request.chat_id,
+            faults=request.faults,
         )
 
     @classmethod

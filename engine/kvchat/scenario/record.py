@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt
 
-from kvchat.events import CacheKind, Finish, Reply, Verification
+from kvchat.events import CacheKind, ClosedPaths, Finish, Reply, Verification
 
 Ending = Literal[Finish, "error"]
 _TRACE = {"prompt_ids", "completion_ids"}
@@ -34,6 +34,7 @@ class Record(BaseModel):
     reasoning: str = ""
     value: Any = None
     finish: Ending
+    closed_paths: ClosedPaths = {}
     error: str | None = None
     failures: tuple[str, ...] = ()
     tool_calls: tuple[CallRecord, ...] = ()

@@ -110,7 +110,8 @@ class _Play:
             reply = self._ask(chat, turn)
         except KvchatError as error:
             fatal = not (isinstance(error, TurnError) or turn.expect.wants_error)
-            record = Record(finish="error", error=str(error), fatal=fatal, **identity)
+            text = error.reply.text if error.reply else ""
+            record = Record(finish="error", error=str(error), text=text, fatal=fatal, **identity)
             yield self._judged(turn, record)
             if fatal:
                 raise

@@ -58,7 +58,7 @@ def create_app(backend: Backend, policy: Policy) -> FastAPI:
         completion = Completion(order, backend.info.name)
         if not order.stream:
             return json_response(await completion.whole(place))
-        frames = completion.stream(await place.next_events(), place)
+        frames = completion.stream(await completion.next_events(place), place)
         return StreamingResponse(frames, 200, {"Cache-Control": "no-cache"}, "text/event-stream")
 
     @app.get("/v1/models")

@@ -6,6 +6,7 @@ from dataclasses import replace
 from time import time
 from uuid import uuid4
 
+from kvchat.errors import LengthError
 from kvchat.events import Done, Event, Progress, Reasoning, Reply, Started, Text
 from kvchat.openai_format import Json, calls_to_openai
 from kvchat.remote import extension
@@ -18,9 +19,19 @@ class Completion:
     def __init__(self, order: Order, model: str) -> None:
         self._order = order
         self._head = {"id": f"chatcmpl-{uuid4().hex}", "created": int(time()), "model": model}
+        self._cut: Json = {}
+
+    async def next_events(self, place: Place) -> list[Event]:
+        """To OpenAI's clients, a value or a call that was cut short is an answer too."""
+        try:
+            return await place.next_events()
+        except LengthError as error:
+            assert error.reply, "a backend says what it had written"
+            self._cut = {extension.CUT: str(error)}
+            return [Done(error.reply)]
 
     async def whole(self, place: Place) -> Json:
-        while not isinstance(event := (await place.next_events())[-1], Done):
+        while not isinstance(event := (await self.next_events(place))[-1], Done):
             pass
         reply = event.reply
         message: Json = {"role": "assistant", "content": reply.text, "refusal": None}
@@ -42,7 +53,7 @@ class Completion:
                     break
                 if chunks:
                     yield _frames(chunks)
-                chunks, events = [], await place.next_events()
+                chunks, events = [], await self.next_events(place)
         except Exception as error:
             yield _frames([RefusalError.of(error).body()])
         else:
@@ -77,14 +88,14 @@ class Completion:
             return {}
         # The quote is of the closest cached prompt, which may be another client's.
         unquoted = reply.explanation and replace(reply.explanation, quote="")
-        return {extension.NAME: extension.figures(replace(reply, explanation=unquoted))}
+        return {extension.NAME: extension.figures(replace(reply, explanation=unquoted)) | self._cut}
 
 
 def _finish(reply: Reply) -> str:
     """Output that was closed early is valid, but a client must learn that it was cut short."""
-    if reply.tool_calls:
-        return "tool_calls"
-    return "stop" if reply.finish == "stop" else "length"
+    if reply.finish != "stop":
+        return "length"
+    return "tool_calls" if reply.tool_calls else "stop"
 
 
 def _usage(reply: Reply) -> Json:

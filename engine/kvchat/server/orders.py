@@ -74,6 +74,7 @@ def read_order(data: bytes, policy: Policy, model: ModelInfo) -> Order:
         raw=extras.raw,
         today=extras.today,
         chat_id=extras.chat_id,
+        faults=extras.faults,
     )
     options = field_of(body, "stream_options", dict, default={})
     return Order(
