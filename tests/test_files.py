@@ -21,7 +21,7 @@ def test_any_valid_utf8_is_read_as_that(text):
 
 @pytest.mark.parametrize(
     "data",
-    [b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\x01\x81\x8d", "Привет, как дела?".encode("cp1251") * 5],
+    [b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\x01\x81\x8d"],
 )
 def test_what_would_be_misread_is_refused(data):
     with pytest.raises(InputError, match="Save it as UTF-8"):
@@ -44,3 +44,42 @@ def test_what_would_be_misread_is_refused(data):
 def test_bad_json_names_the_cause(text, message):
     with pytest.raises(InputError, match=message):
         parse_json(text, "f")
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Été à Besançon", "cp1252"),
+        ("имя;город\nИван;Москва", "cp1251"),
+        ("名前,住所\n山田,東京", "cp932"),
+    ],
+)
+def test_a_code_page_is_read_and_named(caplog, text, encoding):
+    assert decode_text(text.encode(encoding), "f") == text
+    assert f"f is not UTF-8, and was read as {encoding}" in caplog.text
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("Mały żółw", "cp1250"), ("Größe", "cp850")])
+def test_a_code_page_that_looks_like_another_can_be_named(caplog, monkeypatch, text, encoding):
+    decode_text(text.encode(encoding), "f")
+    assert "--encoding" in caplog.text
+    caplog.clear()
+    monkeypatch.setenv("KVCHAT_ENCODING", encoding)
+    assert [decode_text(text.encode(one), "f") for one in (encoding, "utf-8", "utf-16")] == [
+        text
+    ] * 3
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("data", "text"),
+    [("Köln 東京".encode()[:-1], "Köln 東\ufffd"), (b"caf\xc3\xa9 \x92s", "café \ufffds")],
+)
+def test_utf8_with_a_bad_byte_stays_utf8_and_says_so(caplog, data, text):
+    assert decode_text(data, "f") == text
+    assert "damaged in 1 place" in caplog.text
+
+
+def test_a_pdf_is_never_read_as_its_source():
+    with pytest.raises(InputError, match="is a PDF"):
+        decode_text(b"%PDF-1.4\n1 0 obj\n<< >>\nendobj\n", "f")

@@ -101,7 +101,9 @@ def test_through_kvchats_server_every_reply_and_figure_equals_the_engines(engine
         replies = [chat.ask("I am Ada, and 36.", output=output) for output in outputs]
         raw = Request(raw=(504, 3575), settings=Settings(max_tokens=3, seed=1))
         replies.append(final_reply(backend.generate(raw)))
-        return [replace(reply, ttft_ms=0, total_ms=0, explanation=None) for reply in replies]
+        # The clock sets the drafts, and a server shares only whole messages.
+        varying = ("ttft_ms", "total_ms", "passes", "explanation", "reused_tokens", "cache")
+        return [replace(reply, **dict.fromkeys(varying)) for reply in replies]
 
     with serving(engine) as url, Remote(url) as remote:
         served = converse(remote)

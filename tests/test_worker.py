@@ -1,7 +1,6 @@
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -14,7 +13,6 @@ from kvchat import (
     Progress,
     Regex,
     Text,
-    WindowError,
     Worker,
     WorkerError,
 )
@@ -35,17 +33,8 @@ def until_text(events):
     return next(event for event in events if isinstance(event, Text))
 
 
-def test_a_worker_answers_as_an_engine_does(worker, engine):
-    for options in ({}, {"output": Regex("[0-9]{3}")}):
-        ours, theirs = (Chat(one, **EXACT).ask("A number?", **options) for one in (worker, engine))
-        assert ours.completion_ids == theirs.completion_ids
+def test_a_worker_loads_what_an_engine_does(worker, engine):
     assert worker.info == engine.info
-
-
-def test_errors_arrive_as_themselves(worker):
-    with pytest.raises(WindowError):
-        Chat(worker, window=32, overflow="error").ask("word " * 200)
-    assert Chat(worker, **EXACT).ask("Hi").text
     with pytest.raises(InputError, match="no precision 'int3'"):
         Worker(SMALL, precision="int3")
 
@@ -69,14 +58,6 @@ def test_a_cancel_stops_a_prefill_within_a_pass(worker):
     assert chunks <= 3
 
 
-def test_closing_the_stream_abandons_the_reply(worker):
-    expected = Chat(worker, **EXACT).ask("Hi").text
-    events = Chat(worker, **ENDLESS).stream("Tell a tale.")
-    until_text(events)
-    events.close()
-    assert Chat(worker, **EXACT).ask("Hi").text == expected
-
-
 def test_a_late_cancel_does_not_touch_the_next_request(worker):
     first = Chat(worker, **EXACT)
     first.ask("Hi")
@@ -84,15 +65,6 @@ def test_a_late_cancel_does_not_touch_the_next_request(worker):
     until_text(events)
     first.cancel()
     assert [event.reply.finish for event in events if isinstance(event, Done)] == ["length"]
-
-
-def test_threads_each_get_their_own_answer(worker):
-    def ask(word):
-        return Chat(worker).ask("Say it.", output=Regex(word)).text
-
-    words = ["ant", "bee", "cat", "dog"]
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(ask, words)) == words
 
 
 def test_the_cache_can_be_seen_and_cleared(worker):

@@ -7,26 +7,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kvchat.agent.builtin import builtin_tools as builtin_tools
-    from kvchat.agent.chat import Chat as Chat
-    from kvchat.agent.chat import user_message as user_message
-    from kvchat.agent.conversation import Conversation as Conversation
-    from kvchat.agent.conversation import Pending as Pending
-    from kvchat.agent.conversation import Rule as Rule
-    from kvchat.agent.conversation import Setup as Setup
-    from kvchat.agent.conversation import Turn as Turn
-    from kvchat.agent.export import export as export
-    from kvchat.agent.mcp import McpServers as McpServers
-    from kvchat.agent.saved import ChatStore as ChatStore
-    from kvchat.agent.saved import Listed as Listed
-    from kvchat.agent.tools import Tool as Tool
     from kvchat.backend import Backend as Backend
     from kvchat.backend import CacheState as CacheState
     from kvchat.backend import ModelInfo as ModelInfo
+    from kvchat.chat.chat import Chat as Chat
+    from kvchat.chat.chat import user_message as user_message
+    from kvchat.chat.conversation import Conversation as Conversation
+    from kvchat.chat.conversation import Setup as Setup
+    from kvchat.chat.export import export as export
+    from kvchat.chat.saved import ChatStore as ChatStore
+    from kvchat.chat.saved import Listed as Listed
+    from kvchat.chat.turn import Pending as Pending
+    from kvchat.chat.turn import Turn as Turn
     from kvchat.constraints import Choice as Choice
     from kvchat.constraints import Constraint as Constraint
     from kvchat.constraints import Grammar as Grammar
     from kvchat.constraints import JsonSchema as JsonSchema
+    from kvchat.constraints import OutputSpec as OutputSpec
     from kvchat.constraints import Regex as Regex
     from kvchat.engine import Engine as Engine
     from kvchat.errors import InputError as InputError
@@ -63,19 +60,24 @@ if TYPE_CHECKING:
     from kvchat.settings import Settings as Settings
     from kvchat.settings import parse_setting as parse_setting
     from kvchat.terminal import printable as printable
+    from kvchat.terminal import unambiguous as unambiguous
+    from kvchat.tools.builtin import builtin_tools as builtin_tools
+    from kvchat.tools.mcp import McpServers as McpServers
+    from kvchat.tools.tool import Tool as Tool
     from kvchat.worker import Worker as Worker
     from kvchat.worker import WorkerError as WorkerError
 
 _NAMES_BY_MODULE = {
-    "agent.builtin": "builtin_tools",
-    "agent.chat": "Chat user_message",
-    "agent.conversation": "Conversation Pending Rule Setup Turn",
-    "agent.export": "export",
-    "agent.mcp": "McpServers",
-    "agent.saved": "ChatStore Listed",
-    "agent.tools": "Tool",
+    "tools.builtin": "builtin_tools",
+    "chat.chat": "Chat user_message",
+    "chat.conversation": "Conversation Setup",
+    "chat.turn": "Pending Turn",
+    "chat.export": "export",
+    "tools.mcp": "McpServers",
+    "chat.saved": "ChatStore Listed",
+    "tools.tool": "Tool",
     "backend": "Backend CacheState ModelInfo",
-    "constraints": "Choice Constraint Grammar JsonSchema Regex",
+    "constraints": "Choice Constraint Grammar JsonSchema OutputSpec Regex",
     "engine": "Engine",
     "errors": (
         "InputError KvchatError LengthError OutputError SetupError TurnError WindowError suggest"
@@ -91,7 +93,7 @@ _NAMES_BY_MODULE = {
     "remote": "Remote",
     "request": "Request",
     "settings": "Settings parse_setting",
-    "terminal": "printable",
+    "terminal": "printable unambiguous",
     "worker": "Worker WorkerError",
 }
 _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}

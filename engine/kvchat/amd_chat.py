@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvchat.agent.chat import Chat
+from kvchat.chat.chat import Chat
 from kvchat.constraints import Constraint, Grammar, JsonSchema, Regex
 from kvchat.constraints.json_grammar import JsonGrammar
 from kvchat.engine import Engine
@@ -142,7 +142,7 @@ def _parameters(tool: dict[str, Any]) -> dict[str, Any]:
         raise InputError(f"The parameters of tool '{tool['name']}' must be a JSON object.")
     if isinstance(given.get("type"), str) or "properties" in given:
         return {"type": "object"} | given
-    return {"type": "object", "properties": given, "required": list(given)}
+    return {"properties": given, "required": list(given), "additionalProperties": False}
 
 
 def _text_or(schema: JsonSchema) -> Grammar:

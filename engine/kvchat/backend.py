@@ -22,6 +22,7 @@ class ModelInfo:
     max_window: int | None = None
     kv_bytes_per_token: int | None = None
     tokenizer_file: Path | None = None
+    reads_images: bool | None = None
 
     def __str__(self) -> str:
         parts = [self.name, self.precision, self.device]
@@ -53,7 +54,7 @@ class Backend(Protocol):
         """Stream one reply, ending in Done, or raise a KvchatError.
 
         Setting `cancel`, from any thread, ends it within one pass with finish "cancelled".
-        Closing the generator abandons it.
+        Closing the generator abandons it. Several streams may be open at once, in any threads.
         """
 
     def close(self) -> None: ...

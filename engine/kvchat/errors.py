@@ -75,6 +75,13 @@ def missing_extra(extra: str, needed_for: str) -> SetupError:
     return SetupError(f"{needed_for} needs kvchat's '{extra}' extra. Run: pip install {packages}")
 
 
+def reads_only_text() -> InputError:
+    return InputError(
+        "This model reads only text. "
+        "For images, choose one like HuggingFaceTB/SmolVLM-256M-Instruct."
+    )
+
+
 def too_little_memory(to: str) -> SetupError:
     return SetupError(f"Too little memory to {to}. Close other programs, or use a smaller model.")
 

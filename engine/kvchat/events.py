@@ -6,9 +6,15 @@ from typing import Any, Literal
 
 from kvchat.messages import ToolCall
 
-Finish = Literal["stop", "length", "closed", "cancelled"]
+Finish = Literal["stop", "length", "closed", "max_rounds", "cancelled"]
 ClosedPaths = dict[str, Literal["cut", "filled"]]
 CacheKind = Literal["cold", "extend", "rewind", "restore", "disk"]
+_ENDINGS = {
+    "length": "cut short by max_tokens or the window",
+    "closed": "closed early to fit max_tokens or the window",
+    "max_rounds": "max_rounds kept the model from calling more tools",
+    "cancelled": "stopped",
+}
 
 
 @dataclass(frozen=True)
@@ -51,18 +57,33 @@ class Reply:
     closed_paths: ClosedPaths = field(default_factory=dict)
     """Under the `close` setting, each part of the value that was cut short or made up."""
     tool_calls: tuple[ToolCall, ...] = ()
+    call_refused: bool | None = None
+    """Whether the model began a call where `tool_choice` allowed none."""
     prompt_tokens: int | None = None
     reused_tokens: int | None = None
     completion_tokens: int | None = None
     passes: int | None = None
     cache: CacheKind | None = None
     explanation: Explanation | None = None
+    exact: bool | None = None
+    """Whether it was computed in exact mode, so that the same request gives the same reply."""
     dropped_turns: int | None = None
+    summarized: bool | None = None
+    """Whether the model read a summary in place of the dropped turns."""
+    dropped_rounds: int | None = None
+    """How many of this turn's earlier rounds of tool calls the model no longer read."""
+    clipped_results: int | None = None
+    """How many of this turn's tool results the model read only in part, or no longer read."""
     ttft_ms: float = 0.0
     total_ms: float = 0.0
     prompt_ids: tuple[int, ...] | None = field(default=None, repr=False)
     completion_ids: tuple[int, ...] | None = field(default=None, repr=False)
     verification: Verification | None = None
+
+    @property
+    def notes(self) -> list[str]:
+        """A phrase for each thing that was cut short, left out or made up."""
+        return notes_on(self)
 
     @property
     def cache_reason(self) -> str | None:
@@ -87,6 +108,20 @@ class Reply:
         if not self.completion_tokens or self.completion_tokens < 2 or elapsed <= 0:
             return None
         return (self.completion_tokens - 1) / elapsed * 1000
+
+
+def notes_on(reply: Any) -> list[str]:
+    """Takes a Reply, or a record with the same fields."""
+    notes = [_ENDINGS[reply.finish]] if reply.finish in _ENDINGS else []
+    notes += [f"{path} was {fate}" for path, fate in reply.closed_paths.items()]
+    for count, noun, fate in (
+        (reply.dropped_turns, "earlier turn", "summarised" if reply.summarized else "dropped"),
+        (reply.dropped_rounds, "earlier tool round", "dropped"),
+        (reply.clipped_results, "tool result", "clipped"),
+    ):
+        if count:
+            notes.append(f"{count:,} {noun}{'s' * (count > 1)} {fate} to fit the window")
+    return notes
 
 
 @dataclass(frozen=True)

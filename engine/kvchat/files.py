@@ -1,19 +1,26 @@
 """Where kvchat keeps things, and how it reads and writes the files that people name."""
 
 import json
+import logging
 import math
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvchat.errors import InputError, SetupError
 
 MAX_FILE_BYTES = 64 * 2**20
 MAX_JSON_DEPTH = 100
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+ENCODING_VARIABLE = "KVCHAT_ENCODING"
+notes = logging.getLogger("kvchat.notes")
+"""For what the user must be told, though nothing failed."""
+
+_UNICODE = ["utf-16", "utf-32"]  # Only with a BOM.
+_OTHER_SCRIPTS = ["cp1251", "cp1253", "cp932", "gb18030", "cp949", "big5"]
 
 
 def home(kind: str) -> Path:
@@ -65,18 +72,61 @@ def deleting(path: Path) -> Iterator[None]:
         raise SetupError(f"Can't delete {path}: {error.strerror}.") from None
 
 
-def decode_text(data: bytes, origin: str) -> str:
-    """Text in whichever encoding it was saved, with no BOM and plain line ends."""
-    from charset_normalizer import from_bytes
+class Decoded(NamedTuple):
+    text: str
+    doubt: str
+    """Why the text may not be what was meant, if it may not."""
 
+
+def decode_text(data: bytes, origin: str) -> str:
+    """Text with no BOM and with plain line ends. If it may be misread, a note says why."""
     if len(data) > MAX_FILE_BYTES:
         raise InputError(f"{origin} is larger than the limit of {MAX_FILE_BYTES // 2**20} MB.")
-    # By its own ranking the library often takes short UTF-8 for a code page, so Unicode goes first.
-    readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
-    match = min(readings, key=lambda reading: reading.encoding == "cp1252", default=None)
-    if match is None or "\0" in str(match) or (match.encoding == "cp1252" and match.chaos >= 1):
-        raise InputError(f"{origin} is not text in a known encoding. Save it as UTF-8.")
-    return str(match).replace("\r\n", "\n").replace("\r", "\n")
+    if data.startswith(b"%PDF-"):
+        raise InputError(f"{origin} is a PDF. Save its text to a file, as pdftotext does.")
+    if (decoded := try_decoding(data)) is None:
+        raise InputError(
+            f"{origin} is not text in a known encoding. Save it as UTF-8, or name its encoding "
+            f"with --encoding or {ENCODING_VARIABLE}."
+        )
+    if decoded.doubt:
+        notes.warning("%s %s", origin, decoded.doubt)
+    return decoded.text
+
+
+def try_decoding(data: bytes) -> Decoded | None:
+    """None for what isn't text."""
+    text, doubt = data.decode("utf-8-sig", errors="replace"), ""
+    bad = text.count("\ufffd") - data.count("\ufffd".encode())
+    # In a code page, hardly any of the characters beyond ASCII are valid UTF-8 by chance.
+    beyond_ascii = len(text) - len(text.encode("ascii", errors="ignore"))
+    if "\0" in text or 2 * bad > beyond_ascii:
+        import chardet
+
+        named = os.environ.get(ENCODING_VARIABLE)
+        # On a few accents a detector guesses wrongly, and would change what Windows-1252 says.
+        # Only other scripts have whole words beyond ASCII.
+        pages = ["cp1252", *(_OTHER_SCRIPTS if re.search(rb"[\x80-\xff]{4}", data) else ())]
+        found = chardet.detect(data, include_encodings=_UNICODE + pages, compat_names=False)[
+            "encoding"
+        ]
+        encoding = found if found in _UNICODE else named or found
+        if encoding and encoding not in _UNICODE and not named:
+            doubt = (
+                f"is not UTF-8, and was read as {encoding}. If that is wrong, name its encoding "
+                f"with --encoding or {ENCODING_VARIABLE}."
+            )
+        try:
+            text = data.decode(encoding) if encoding else "\0"
+        except UnicodeError:
+            return None
+        except LookupError:
+            raise InputError(f"There is no encoding '{encoding}'. Try one like cp1250.") from None
+    elif bad:
+        doubt = f"is UTF-8, but is damaged in {bad:,} place(s), which were read as \ufffd."
+    if "\0" in text or data.startswith(b"%PDF-"):
+        return None
+    return Decoded(text.replace("\r\n", "\n").replace("\r", "\n"), doubt)
 
 
 def read_json(path: Path) -> Any:

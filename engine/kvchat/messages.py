@@ -46,6 +46,8 @@ class Message:
     images: tuple[Image, ...] = ()
     hint: str = ""
     """What the model is told about the wanted output. It stays in history, and so in the cache."""
+    storable: int | None = None
+    """If set, snapshots on disk end after this many characters of the content."""
 
     @property
     def text(self) -> str:
@@ -53,14 +55,31 @@ class Message:
         return f"{self.content}\n\n{self.hint}" if self.hint else self.content
 
 
-def clipped(result: str, kept: str) -> str:
+def clipped(result: str, kept: str, first_line: int | None = None) -> str:
     """The start of a tool's result, marked if that isn't all of it.
 
-    What an earlier clip took off is counted in, and a tool's own marker stays.
+    What an earlier clip took off is counted in, and a tool's own marker stays. If the result is a
+    page of a file that begins at `first_line`, the marker names the line to go on with instead.
     """
-    marks = _MARKERS.search(result, max(len(result) - 200, 0))
-    assert marks, "the pattern matches at the end of any text"
+    marks = _markers(result)
     if (missing := marks.start() - len(kept)) <= 0:
         return result
+    own = marks["own"] or ""
+    if first_line is not None and "\n" in result[: marks.start()]:
+        if "\n" in kept:
+            missing += len(kept) - kept.rindex("\n")
+            kept = kept[: kept.rindex("\n")]
+        lines_kept = kept.count("\n") + 1 if kept else 0
+        own = f"\n[clipped: go on with first_line={first_line + lines_kept}]"
     missing += int((marks["count"] or "0").replace(",", ""))
-    return f"{kept}\n[clipped: {missing:,} more characters]{marks['own'] or ''}"
+    return f"{kept}\n[clipped: {missing:,} more characters]{own}"
+
+
+def is_clipped(result: str) -> bool:
+    return bool(_markers(result)["count"])
+
+
+def _markers(result: str) -> re.Match[str]:
+    marks = _MARKERS.search(result, max(len(result) - 200, 0))
+    assert marks, "the pattern matches at the end of any text"
+    return marks

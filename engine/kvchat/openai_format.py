@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 from kvchat.constraints import JsonSchema
-from kvchat.errors import InputError, suggest
+from kvchat.errors import InputError, reads_only_text, suggest
 from kvchat.files import parse_json
 from kvchat.images import Image
 from kvchat.messages import Message, Role, ToolCall, ToolSpec
@@ -18,6 +18,7 @@ SETTINGS = ("max_tokens", "temperature", "top_p", "seed", "stop")
 """Those that OpenAI's API has too, under the same names."""
 SETTINGS_BEYOND_OPENAI = ("min_tokens", "top_k", "min_p", "repetition_penalty")
 
+MAX_TOOLS = 1000
 MAX_IMAGES = 100
 """In one conversation. A few bytes of PNG can take seconds to decode."""
 
@@ -34,11 +35,15 @@ _KINDS = {str: "text", dict: "an object", list: "a list", bool: "true or false",
 _KINDS |= {float: "a number", type(None): "missing"}
 
 
-def messages_from_openai(entries: list[Json]) -> list[Message]:
+def messages_from_openai(entries: list[Json], *, images: bool = True) -> list[Message]:
+    """Without `images`, any image is refused before it is decoded."""
     placed = list(_objects(entries, "messages"))
     lists = (entry["content"] for entry, _ in placed if isinstance(entry.get("content"), list))
     parts = (part for content in lists for part in content if isinstance(part, dict))
-    if sum(part.get("type") == "image_url" for part in parts) > MAX_IMAGES:
+    count = sum(part.get("type") == "image_url" for part in parts)
+    if count and not images:
+        raise reads_only_text()
+    if count > MAX_IMAGES:
         raise InputError(f"The messages hold more than the limit of {MAX_IMAGES} images.")
     return [_message(entry, place) for entry, place in placed]
 
@@ -50,6 +55,8 @@ def messages_to_openai(messages: Iterable[Message]) -> list[Json]:
 
 def tools_from_openai(entries: list[Json]) -> list[ToolSpec]:
     """Takes both the wrapped form and a bare function. ToolSpec.as_openai is the way back."""
+    if len(_typed(entries, list, "tools")) > MAX_TOOLS:
+        raise InputError(f"There are {len(entries):,} tools, more than the limit of {MAX_TOOLS:,}.")
     return [_tool(entry, place) for entry, place in _objects(entries, "tools")]
 
 

@@ -26,6 +26,11 @@ class Request:
     """For templates that print the date. A chat holds it fixed, so midnight costs no cache."""
     chat_id: str = ""
     """Whose snapshots these are, so that deleting a chat can remove them."""
+    scope: str = ""
+    """Requests share KV only within a scope. The empty one is the user's own.
+
+    Any other may have several people in it, so there only whole messages and blocks are shared.
+    """
     faults: tuple[JsonPath, ...] = ()
     """Where each earlier answer failed a check of the caller's. Those values are drawn anew."""
 

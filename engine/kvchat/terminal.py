@@ -10,3 +10,11 @@ _VISIBLE = (
 def printable(text: str) -> str:
     """Text with each control character replaced by a picture of it."""
     return text.translate(_VISIBLE)
+
+
+def unambiguous(text: str) -> str:
+    """For text that is to be approved: what is invisible, or reorders others, becomes an escape."""
+    import regex
+
+    hidden = r"(?![\n ])[\p{C}\p{Z}\p{Default_Ignorable_Code_Point}]"
+    return regex.sub(hidden, lambda found: ascii(found[0])[1:-1], text)

@@ -4,10 +4,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from kvchat import Chat, Engine, SetupError
 from kvchat.cache import disk
+from kvchat.cache.blocks import Block, as_tokens, chain
+from kvchat.cache.memory import MemoryStore
 from support import kvchat
 
 DOCUMENT = "The lighthouse keeper wrote in his log every night. " * 20
@@ -108,6 +111,7 @@ def test_the_oldest_go_first_under_the_cap(tiny, tmp_path):
 
 def test_processes_share_the_folder_and_the_command_clears_it(tiny, kvchat_home):
     command = ("ask", DOCUMENT, "-m", tiny(), "--max-tokens", 8, "--set", "exact=true", "-v")
+    command += ("--set", "disk_cache=99000000")
     with ThreadPoolExecutor() as pool:
         runs = list(pool.map(lambda _: kvchat(*command), range(2)))
     runs.append(kvchat(*command))
@@ -135,3 +139,19 @@ def test_clearing_does_not_claim_what_it_could_not_delete(tmp_path):
     (tmp_path / ("0" * 32) / "block.kv").mkdir(parents=True)  # Even root can't unlink a folder.
     with pytest.raises(SetupError, match=r"Can't delete .*block\.kv"):
         disk.clear(tmp_path)
+
+
+def test_a_search_reads_few_files_however_many_chats_begin_alike(tmp_path):
+    def key(number):
+        return next(chain("root", as_tokens([*range(30), number % 40, number, *range(9)])))
+
+    store, memory = disk.DiskStore(tmp_path, 2**30, (2, 1, 1)), MemoryStore(2**30)
+    for number in range(600):
+        block = Block(key(number), np.zeros((2, 1, 41, 1), np.float32), "")
+        store.add(block)
+        memory.add(block)
+    store.close()
+    fresh = disk.DiskStore(tmp_path, 2**30, (2, 1, 1))
+    assert [one.closest(key(599))[0] for one in (fresh, memory)] == [41, 41]
+    assert memory.closest(key(777))[0] == 31 >= fresh.closest(key(777))[0] >= 28
+    assert len(fresh._headers) < 150

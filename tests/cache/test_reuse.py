@@ -1,12 +1,13 @@
 import gc
 import shutil
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
-from kvchat import Chat, Done, Engine, Message, Progress, Regex, TurnError
+from kvchat import Chat, Done, Engine, Message, Progress, Regex
 from support import templates
 from support.scripted import ScriptedEngine
 from support.tiny import edit_json
@@ -33,7 +34,8 @@ def test_repeats_and_retries_answer_as_a_cold_run(engine):
     again = chat.retry()
     assert (again.text, again.prefilled_tokens) == (cold.text, 1)
     assert chat.retry(output=digits).text == cold_digits.text
-    assert chat.retry().text == cold.text
+    assert chat.retry().text == cold_digits.text
+    assert chat.retry(output=None).text == cold.text
 
 
 def test_a_follow_up_prefills_only_what_is_new(engine):
@@ -147,10 +149,34 @@ def test_the_cache_can_be_looked_at_in_mid_reply_and_a_waiting_turn_cancelled(sc
     assert list(running)[-1].reply.text == "one two three"
 
 
-def test_a_stream_left_unfinished_gives_way_to_the_next(scripted):
-    engine = scripted("one two three", "four")
-    unfinished = Chat(engine).stream("First")
-    next(unfinished)
-    assert Chat(engine).ask("Second").text == "four"
-    with pytest.raises(TurnError, match="abandoned"):
-        list(unfinished)
+def test_a_sampled_turn_reuses_what_a_greedy_one_computed_but_not_the_reverse(engine):
+    chat = Chat(engine, max_tokens=4)
+    greedy = chat.ask("Name a colour.", temperature=0)
+    sampled = chat.ask("Another.", temperature=1)
+    again = chat.ask("A third.", temperature=0)
+    assert [reply.exact for reply in (greedy, sampled, again)] == [True, False, True]
+    assert sampled.reused_tokens >= greedy.prompt_tokens
+    assert again.reused_tokens < sampled.prompt_tokens
+
+
+def test_greedy_replies_repeat_where_the_runtime_cannot_be_exact(tiny):
+    with Engine(tiny(), recipe="hf-cpu") as engine:
+        chat = Chat(engine, temperature=0, max_tokens=30, cache=False)
+        first, *others = [chat.fork().ask("one two " * 20) for _ in range(4)]
+    assert first.exact is False
+    assert {(one.completion_ids, one.passes) for one in others} == {
+        (first.completion_ids, first.passes)
+    }
+
+
+def test_what_is_kept_of_old_requests_is_bounded_and_closing_frees_the_model(tiny):
+    engine = Engine(tiny(), precision="fp32")
+    for number in range(20):
+        thought = Message("assistant", "A.", reasoning=str(number) * 4_000_000)
+        Chat(engine, messages=[Message("user", f"Q{number}"), thought], max_tokens=1).ask("And?")
+    kept = [turn.request.messages[1].reasoning for turn in engine.model.explainer.turns]
+    assert 0 < sum(map(len, kept)) <= 16 * 2**20
+    runtime = weakref.ref(engine.runtime)
+    engine.close()
+    gc.collect()
+    assert runtime() is None

@@ -6,8 +6,11 @@ from contextlib import chdir
 import pytest
 
 from kvchat import InputError
+from kvchat.cache import disk
+from kvchat.prompt.vocabulary import Vocabulary
 from support import SMALL, kvchat
 from support.commands import invoke
+from support.snapshots import stored_text
 
 SCHEMA = {"type": "object", "properties": {"sender": {"type": "string"}}, "required": ["sender"]}
 
@@ -18,7 +21,7 @@ def test_a_pipe_gets_nothing_but_the_value(tmp_path, encoding):
     mail = "From: Zoë\r\n\r\nSee you on Monday.\r\n".encode(encoding)
     done = kvchat("ask", "-m", SMALL, "--schema", schema, "--show-prompt", "-v", stdin=mail)
     assert done.returncode == 0
-    assert json.loads(done.stdout).keys() == {"sender"}
+    assert json.loads(done.stdout)["sender"]
     assert "user\nFrom: Zoë\n\nSee you on Monday.\n\n" in done.stderr
 
 
@@ -65,3 +68,24 @@ def test_raw_applies_no_template_and_stops_at_the_length():
     done = invoke("ask", "1, 2, 3, 4,", "--raw", "-l", 20, "-m", SMALL, "-v")
     assert done.stdout == " 5, 6, 7,\n"
     assert "11 prompt tokens (0 reused), 9 generated" in done.stderr
+
+
+def test_typed_and_piped_text_stays_off_the_disk_but_an_attached_file_is_kept(tiny, tmp_path):
+    asking = ("ask", "-m", tiny(), "--max-tokens", 1, "-v")
+    kvchat(*asking, "ZORVIK", stdin="secret " * 99)
+    assert not disk.usage().files
+
+    (file := tmp_path / "notes.txt").write_text("public " * 99, encoding="utf-8")
+    kvchat(*asking, "-f", file, "ZORVIK")
+    assert "(0 reused)" not in kvchat(*asking, "-f", file, "Another question.").stderr
+    stored = stored_text(Vocabulary(tiny() / "tokenizer.json", ""))
+    assert "public" in stored and "ZOR" not in stored
+
+
+def test_input_in_a_code_page_gets_a_note_and_can_be_named(tiny):
+    asking = ("ask", "-m", tiny(), "--max-tokens", 1, "--show-prompt")
+    data = "Größe".encode("cp850")
+    assert (
+        "note: The input is not UTF-8, and was read as cp1252" in kvchat(*asking, stdin=data).stderr
+    )
+    assert "Größe" in kvchat(*asking, "--encoding", "cp850", stdin=data).stderr

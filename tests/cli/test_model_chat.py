@@ -56,7 +56,7 @@ def test_a_prompt_file_is_cut_to_its_length_or_to_leave_the_reserve(run, tmp_pat
 def test_a_full_window_drops_old_turns(run):
     done = run("-mpt", 64, stdin="Tell me more about that?\n" * 6, replies=["Yes."] * 6)
     assert (done.exit_code, len(done.answers)) == (0, 6)
-    assert "left out" in done.stderr
+    assert "turns dropped" in done.stderr
 
 
 def test_min_length_counts_the_prompt(run):
@@ -79,10 +79,10 @@ def test_each_sampling_flag_has_its_effect(tiny):
     [
         ("regex", "[0-9]{3}", "Yes.", "[0-9]{3}"),
         ("json_schema", '[{"type": "boolean"}, {"type": "null"}]', "Yes.", "true|false|null"),
-        ("json_schema", TOOLS, "Yes.", r'{"name": "ring", "parameters": {"loud": \w+}}'),
-        ("json_schema", '{"type": "function", "name": "go"}', "Yes.", '{"name": "go".*'),
+        ("json_schema", TOOLS, "Yes.", r'{"name": ?"ring", ?"parameters": ?{"loud": ?\w+}}'),
+        ("json_schema", '{"type": "function", "name": "go"}', "Yes.", '{"name": ?"go".*'),
         ("lark_grammar", TOOLS, "Yes.", r"Yes\."),
-        ("lark_grammar", TOOLS, '{"x"', r'{"name": "ring", "parameters": {"loud": \w+}}'),
+        ("lark_grammar", TOOLS, '{"x"', r'{"name": ?"ring", ?"parameters": ?{"loud": ?\w+}}'),
         ("lark_grammar", 'start: "up" | "down"', "Yes.", "up|down"),
     ],
 )

@@ -6,7 +6,7 @@ import pytest
 from kvchat import Chat, Engine, InputError
 from kvchat.decoding.costs import PassCosts
 from kvchat.decoding.draft_model import DraftModel
-from kvchat.decoding.drafts import Drafter
+from kvchat.decoding.drafts import Drafter, DraftStats
 from kvchat.decoding.lookup import Lookup
 from support import MEDIUM, SMALL, templates
 
@@ -53,8 +53,8 @@ def test_a_draft_runs_through_forced_tokens_into_the_next_value(scripted):
 
 def test_a_copy_is_taken_up_again_after_a_changed_word(engine):
     vocabulary = engine.template.vocabulary
-    prompt, lookup = vocabulary.encode(TEXT), Lookup(vocabulary)
-    lookup.begin(prompt)
+    prompt = vocabulary.encode(TEXT)
+    lookup = Lookup(vocabulary, prompt)
     tokens = prompt + vocabulary.encode("The ferry leaves the north pier at eleven")
     guesses = islice(lookup.guess(tokens, guided=False), 4)
     assert vocabulary.decode(guess.token for guess in guesses) == ", calls at both"
@@ -66,14 +66,14 @@ def test_the_length_adapts_to_acceptance_and_to_cost(engine):
     tokens = prompt + prompt[:10]
 
     def length_after(outcomes, cost):
-        drafter = Drafter(Lookup(vocabulary))
+        stats = DraftStats()
         for size in (1, 2, 1, 4, 1, 8, 1, 16) * 50:
-            drafter.costs.record(len(tokens), size, cost(size))
+            stats.record_pass(len(tokens), size, cost(size))
         for right in outcomes:
-            drafter.begin(prompt)
+            drafter = Drafter(stats, Lookup(vocabulary, prompt))
             drafter.propose(tokens, 1, 100, None, padded=False)
             drafter.propose([*tokens, 110 if right else 7], 1, 100, None, padded=False)
-        drafter.begin(prompt)
+        drafter = Drafter(stats, Lookup(vocabulary, prompt))
         return len(drafter.propose(tokens, 1, 100, None, padded=False))
 
     def cheap(size):
@@ -95,10 +95,9 @@ def test_a_longer_pass_never_seems_cheaper():
 @pytest.mark.parametrize("size", [2, 8, 30])
 def test_a_pass_that_stalls_does_not_put_an_end_to_drafts(engine, size):
     vocabulary, prompt = engine.template.vocabulary, list(range(100, 140))
-    drafter = Drafter(Lookup(vocabulary))
+    drafter = Drafter(DraftStats(), Lookup(vocabulary, prompt))
     for tokens, seconds in [(size, 5.0), (1, 0.01), (size, 5.0), (1, 0.01)]:
-        drafter.costs.record(50, tokens, seconds)
-    drafter.begin(prompt)
+        drafter.stats.record_pass(50, tokens, seconds)
     assert len(drafter.propose(prompt + prompt[:10], 1, 100, None, padded=False)) >= 4
 
 
@@ -112,13 +111,12 @@ def test_a_draft_model_saves_passes_and_changes_nothing():
 
 
 def test_a_draft_model_reads_a_long_prompt_only_for_a_long_reply(engine):
-    drafts = DraftModel(engine.template.vocabulary, engine.runtime, 1024)
+    drafts = DraftModel(engine.runtime, 1024)
     tokens = list(range(1000, 1300))  # Nothing repeats, so no guess is looked up.
-    drafts.begin(tokens)
     guessed = []
     for token in range(2000, 2050):
         tokens.append(token)
-        guessed.append(next(drafts.guess(tokens, guided=False), None) is not None)
+        guessed.append(next(drafts.guess(tokens, []), None) is not None)
     assert not any(guessed[:20]) and all(guessed[40:])
 
 

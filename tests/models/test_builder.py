@@ -95,3 +95,9 @@ def test_without_torch_the_message_names_the_feature_and_the_extra(tiny, monkeyp
     monkeypatch.setattr(builder, "find_spec", lambda name: None)
     with pytest.raises(SetupError, match=r"model type lfm2.*'torch' extra"):
         Engine(tiny("lfm2"), precision="int4")
+
+
+def test_an_old_builder_that_has_no_int8_is_not_given_int4_in_silence(tiny, monkeypatch):
+    monkeypatch.setattr(builder, "_run", lambda *_: "argument -p: invalid choice: 'int8'")
+    with pytest.raises(SetupError, match=r"can't convert to int8.*--precision int4"):
+        Engine(tiny("lfm2"))

@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -70,7 +71,7 @@ def test_a_missing_model_stops_only_its_own_scenario(write, tiny, tmp_path):
         (["--results", "./case.json"], "already read or written"),
         (["--junit", "notes.txt"], "already read or written"),
         (["--results", "out", "--junit", "out"], "already read or written"),
-        (["--results", "mcp.json"], "holds a scenario"),
+        (["--results", "mcp.json"], "other than results"),
         (["--verify", "--endpoint", "http://server.invalid"], "can't work with --endpoint"),
     ],
 )
@@ -85,9 +86,10 @@ def test_a_refusal_comes_before_the_model_and_changes_no_file(write, tmp_path, f
 
 
 def test_a_run_that_cannot_start_spares_the_last_results(write):
-    old = write("The last results.", "old.jsonl")
+    last = '{"version": 1, "scenario": "old", "turn": 1, "finish": "stop"}'
+    old = write(last, "old.jsonl")
     done = invoke("run", write({"turns": ["a"]}), *NO_MODEL, "--results", old)
-    assert (done.exit_code, old.read_text("utf-8")) == (2, "The last results.")
+    assert (done.exit_code, old.read_text("utf-8")) == (2, last)
     assert "no-such-model" in done.stderr
 
 
@@ -132,3 +134,52 @@ def test_a_run_that_is_cut_short_keeps_its_results(write, tiny, tmp_path, how):
     assert process.returncode == (130 if how == "Ctrl-C" else 1)
     assert 1 <= len(read_lines(results)) < 5000
     assert int(ElementTree.parse(junit).getroot().get("errors")) > 0
+
+
+def test_a_turn_that_was_cut_or_lost_history_says_so_everywhere(write, tiny, tmp_path):
+    turns = [{"user": "word " * 30, "assistant": "Yes."}] * 4 + ["And?"]
+    path = write({"turns": turns, "settings": {"max_tokens": 2, "min_tokens": 2, "window": 128}})
+    results, junit = tmp_path / "r.jsonl", tmp_path / "j.xml"
+    done = invoke("run", path, "-m", tiny(), "--junit", junit, "--results", results)
+    notes = [one.get("value") for one in ElementTree.parse(junit).iter("property")]
+    assert done.exit_code == 0
+    assert "cut short" in notes[0] and "earlier turns dropped" in notes[1]
+    assert all(note in done.stdout and note in invoke("report", results).stdout for note in notes)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM to catch")
+def test_sigterm_ends_a_run_as_ctrl_c_does(write, tiny, tmp_path):
+    junit = write('<?xml version="1.0"?><testsuites errors="0"/>', "ci.xml")
+    endless = {"user": "b", "settings": {"max_tokens": 4000, "min_tokens": 4000}}
+    path = write({"settings": {"max_tokens": 2}, "turns": ["a", *[endless] * 50]})
+    (temporary := tmp_path / "temporary").mkdir()
+    command = [sys.executable, "-u", "-m", "kvchat", "run", path, "-m", tiny(), "--junit", junit]
+    environment = os.environ | {"TMPDIR": str(temporary)}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as run:
+        run.stdout.readline()
+        run.terminate()
+        run.communicate()
+    assert run.returncode == 130
+    assert int(ElementTree.parse(junit).getroot().get("errors")) > 40
+    assert not list(temporary.rglob("*.kv"))
+
+
+def test_no_output_overwrites_a_file_of_another_kind(write):
+    record = '{"version": 1, "scenario": "a", "turn": 1, "finish": "stop"}'
+    first, second = write(record, "a.jsonl"), write(record, "b.jsonl")
+    slipped, good = write('{"turns": ["a",]}', "b.json"), write({"turns": ["a"]})
+    with pytest.raises(InputError, match="other than a report"):
+        invoke("report", "--html", first, second)
+    with pytest.raises(InputError, match="other than results"):
+        invoke("run", "--results", slipped, good)
+    with pytest.raises(InputError, match="other than JUnit"):
+        invoke("run", "--junit", first, good)
+    for _ in range(2):
+        assert invoke("report", "--html", first.with_suffix(".html"), second).exit_code == 0
+    assert first.read_text("utf-8") == record
+
+
+def test_results_of_the_first_release_still_open():
+    shown = invoke("report", "-v", ROOT / "tests" / "fixtures" / "0.1.0" / "results.jsonl").stdout
+    for part in ('expected "zebra"', "The Rainbow Cake", "failed as expected", "verified (bits)"):
+        assert part in shown

@@ -199,7 +199,7 @@ def test_an_mcp_tool_runs_only_when_its_calls_are_approved(play, write, echo, ap
         yield Done(Reply(tool_calls=calls))
 
     echo.generate = generate
-    write((ROOT / "tests" / "agent" / "mcp_example.py").read_text(encoding="utf-8"), "server.py")
+    write((ROOT / "tests" / "chat" / "mcp_example.py").read_text(encoding="utf-8"), "server.py")
     servers = {"example": {"command": sys.executable, "args": ["server.py"]}}
     notes = []
     options = {"allow_code": True, "approve_tools": approved, "on_note": notes.append}
@@ -207,3 +207,20 @@ def test_an_mcp_tool_runs_only_when_its_calls_are_approved(play, write, echo, ap
     denied = "Error: the user did not approve this call."
     assert record.tool_calls[0].result == ("5" if approved else denied)
     assert "is left out" in notes[0]
+
+
+def test_a_file_from_elsewhere_goes_to_an_endpoint_only_with_a_flag(write, echo, tmp_path):
+    write("ZORVIK", "secret.txt")
+    path = write({"turns": [{"user": "Hi", "files": ["../secret.txt"]}]}, "suite/case.json")
+    (scenario,) = load(path)
+    with Runner(echo) as runner, pytest.raises(InputError, match=r"secret\.txt.*--allow-files"):
+        list(runner.play(scenario))
+    assert not echo.requests
+    with Runner(echo, allow_files=True) as runner:
+        assert "ZORVIK" in next(runner.play(scenario)).text
+
+
+def test_a_pattern_that_backtracks_for_ever_fails_its_turn(play, echo):
+    turn = {"user": "a" * 60 + "!", "expect": {"matches": r"^(?!\s)(A|AA)+$"}}
+    (record,) = play(echo, {"turns": [turn]})
+    assert "took more than" in record.failures[0]

@@ -2,15 +2,30 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 from threading import Event as Flag
 from urllib.parse import urlsplit
 
 import openai
+import psutil
 import pytest
 
-from kvchat import Chat, Done, Engine, ModelInfo, Remote, Reply, Started, Text, TurnError
+from kvchat import (
+    Chat,
+    Done,
+    Engine,
+    ModelInfo,
+    Remote,
+    Reply,
+    Started,
+    Text,
+    TurnError,
+    Worker,
+    WorkerError,
+)
+from kvchat.server import policy
+from kvchat.worker import watchdog
 from support import SMALL
 from support.serving import eventually, serving
 
@@ -118,3 +133,32 @@ def test_eight_chats_stay_right_and_warm_while_some_clients_leave():
             engine.clear_cache()
             assert [first.text, second.text] == [one.text for one in converse(engine, number)]
             assert second.reused_tokens >= first.prompt_tokens
+
+
+def test_clients_that_send_half_a_body_keep_nobody_out_and_time_out(monkeypatch):
+    monkeypatch.setattr(policy, "SILENCE_SECONDS", 2)
+    with serving(Stalling(), queue=1) as url, ExitStack() as connections:
+        slow = [HTTPConnection(urlsplit(url).netloc, timeout=60) for _ in range(17)]
+        for connection in map(connections.enter_context, map(closing, slow)):
+            connection.request("POST", "/v1/chat/completions", "{", {"Content-Length": "99"})
+        with closing(send(url, "now")) as patient:
+            assert patient.getresponse().status == 200
+        assert {connection.getresponse().status for connection in slow} == {408}
+
+
+def test_health_tells_of_a_stuck_worker_and_has_it_replaced(tiny, monkeypatch):
+    def health():
+        with closing(send(url)) as connection:
+            response = connection.getresponse()
+            return response.status, json.load(response)["status"]
+
+    monkeypatch.setattr(watchdog, "_IDLE_UNTIL_STALLED", 1)
+    monkeypatch.setattr(watchdog, "_IDLE_UNTIL_STUCK", 3)
+    with Worker(tiny(), precision="fp32") as worker, serving(worker) as url:
+        assert health() == (200, "ok")
+        psutil.Process(stuck := worker.pid).suspend()
+        eventually(lambda: health() == (503, "stalled"))
+        with pytest.raises(WorkerError, match="was stuck"):
+            Chat(worker).ask("Hi")
+        eventually(lambda: health() == (200, "ok"))
+        assert worker.pid != stuck

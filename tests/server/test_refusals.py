@@ -4,7 +4,7 @@ import httpx2
 import pytest
 
 from kvchat import InputError, SetupError
-from kvchat.server import app
+from kvchat.server import policy
 from kvchat.server.listening import listen
 from support.serving import serving
 
@@ -72,7 +72,7 @@ def test_a_malformed_body_is_refused(http, url, body, cause):
 
 
 def test_a_large_body_is_refused_with_or_without_a_length(http, url, monkeypatch):
-    monkeypatch.setattr(app, "MAX_BODY_BYTES", 1000)
+    monkeypatch.setattr(policy, "MAX_BODY_BYTES", 1000)
     for content in (b" " * 1001, iter([b" " * 600] * 2)):
         assert "limit" in fault(http.post(f"{url}/chat/completions", content=content), 413)
 
@@ -104,7 +104,7 @@ def test_each_name_for_loopback_is_accepted(http, url, host):
 def test_a_key_guards_all_but_health_and_named_hosts_and_pages_get_in(http, engine):
     page, key = {"Origin": "https://app.example"}, {"Authorization": "Bearer sesame"}
     policy = {"hosts": ("Desk",), "origins": tuple(page.values()), "public": True}
-    with serving(engine, api_key="sesame", **policy) as url:
+    with serving(engine, api_keys=("sesame", "other"), **policy) as url:
         for wrong in ({}, {"Authorization": "Bearer sesam"}, {"Authorization": b"Bearer \xe9"}):
             fault(http.post(f"{url}/chat/completions", json=ASK, headers=wrong), 401)
         assert http.get(url.replace("/v1", "/health")).json()["status"] == "ok"
@@ -124,3 +124,13 @@ def test_listening_beyond_loopback_needs_a_key():
 def test_a_taken_port_is_reported():
     with listen("127.0.0.1", 0, has_key=False) as first, pytest.raises(SetupError, match="--port"):
         listen("127.0.0.1", first.getsockname()[1], has_key=False)
+
+
+def test_cheap_refusals_come_before_costly_work(http, url):
+    def post(**body):
+        return fault(http.post(f"{url}/chat/completions", json=body), 400)
+
+    # Reading either of these would give another error.
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    assert "reads only text" in post(messages=[{"role": "user", "content": [image]}])
+    assert "limit of 1,000" in post(messages=[{"role": "user", "content": "Hi"}], tools=[{}] * 5000)

@@ -1,8 +1,11 @@
 """The real engine over a runtime that prefers chosen tokens, for what no real model will say."""
 
+from types import SimpleNamespace
+
 import numpy as np
 
 from kvchat import Engine
+from kvchat.decoding.drafts import DraftStats
 
 NAN = "<NaN logits>"
 
@@ -19,66 +22,71 @@ class ScriptedEngine(Engine):
         self.replies = list(replies)
         self.prompts = []
         """The text of each prompt so far."""
-        self._drafter.costs.record = lambda *_: None  # So that drafts depend on no clock.
+        self.model.draft_stats = DraftStats(timed=False)
         real_open = self.runtime.open
+        self.runtime.open = lambda window: self._scripted(real_open(window))
 
-        def open_scripted(window):
-            sequence = real_open(window)
-            real_run = sequence._run
+    def _scripted(self, sequence):
+        """Each request begins with `adapt`, and then reserves room for its prompt and a token."""
+        real_adapt, real_reserve, real_run = sequence.adapt, sequence.reserve, sequence._run
+        request = SimpleNamespace()
 
-            def run(tokens, rows):
-                real_run(tokens, rows)
-                whole = sequence.tokens + tokens
-                ends = range(len(whole) - rows + 1, len(whole) + 1)
-                return np.stack([self._logits(whole[self._start : end]) for end in ends])
+        def adapt(adapter):
+            real_adapt(adapter)
+            script = self.replies.pop(0) if self.replies else ""
+            request.script = script if callable(script) else self._tokens(script)
+            request.start, request.is_new = None, True
 
-            sequence._run = run
-            return sequence
+        def reserve(length):
+            request.start = request.start or length - 1
+            real_reserve(length)
 
-        self.runtime.open = open_scripted
+        def run(tokens, rows):
+            real_run(tokens, rows)
+            whole = sequence.tokens + tokens
+            if request.is_new and len(whole) - rows + 1 >= request.start:
+                request.is_new = False
+                self.prompts.append(self.template.vocabulary.decode(whole[: request.start]))
+            ends = range(len(whole) - rows + 1, len(whole) + 1)
+            return np.stack(
+                [self._logits(request.script, whole[request.start : end]) for end in ends]
+            )
 
-    def _prompt(self, request, window, cancel):
-        prompt = yield from super()._prompt(request, window, cancel)
-        self.prompts.append(self.template.vocabulary.decode(prompt.ids))
-        self._start = len(prompt.ids)
-        script = self.replies.pop(0) if self.replies else ""
-        self._script = script if callable(script) else self._tokens(script)
-        return prompt
+        sequence.adapt, sequence.reserve, sequence._run = adapt, reserve, run
+        return sequence
 
     def _tokens(self, script):
         tokens = []
         for piece in [script] if isinstance(script, str) else script:
             if isinstance(piece, bytes):
-                tokens += [self.language.matchers.byte_tokens[byte] for byte in piece]
+                tokens += [self.model.text.matchers.byte_tokens[byte] for byte in piece]
             elif isinstance(piece, int) or piece == NAN:
                 tokens.append(piece)
             else:
                 tokens += self.template.vocabulary.encode(piece)
         return tokens
 
-    def _logits(self, written):
+    def _logits(self, script, written):
         vocabulary = self.template.vocabulary
         logits = np.zeros(self.runtime.profile.vocabulary, np.float32)
-        if callable(self._script):
-            wishes = [
-                vocabulary.encode(text)[0] for text in self._script(vocabulary.decode(written))
-            ]
+        if callable(script):
+            wishes = [vocabulary.encode(text)[0] for text in script(vocabulary.decode(written))]
         else:
-            wishes = [self._next(sum(len(vocabulary.bytes_of(token)) for token in written))]
+            wishes = [self._next(script, sum(len(vocabulary.bytes_of(token)) for token in written))]
         if wishes == [NAN]:
             return logits * np.nan
         wishes = list(dict.fromkeys(wishes))
         logits[wishes] = np.linspace(100, 60, len(wishes))
         return logits
 
-    def _next(self, offset):
+    def _next(self, script, offset):
         """By bytes and not by tokens, since a grammar may force the same text in other tokens."""
         vocabulary = self.template.vocabulary
-        for token in self._script:
+        for token in script:
             if offset == 0 or token == NAN:
                 return token
             spelling = vocabulary.bytes_of(token)
             if offset < len(spelling):
                 return vocabulary.encode(spelling[offset:].decode(errors="replace"))[0]
             offset -= len(spelling)
-        return min(self.language.stop_tokens)
+        return min(self.model.text.stop_tokens)

@@ -4,6 +4,7 @@ from threading import Event as Flag
 import PIL.Image
 import psutil
 from textual import events
+from textual.events import Paste
 
 from kvchat import (
     ChatStore,
@@ -164,7 +165,7 @@ async def test_the_sidebar_searches_opens_renames_and_deletes():
         await ui.press("slash", "a", "p")
         await ui.until(lambda: "pears" not in ui.screen)
         await ui.press("down", "r", "Z", "enter")
-        await ui.until(lambda: ChatStore().search()[0].title == "Z")
+        await ui.until(lambda: ChatStore().search()[1].title == "Z")
         await ui.press("enter")
         await ui.until("re: apples")
         await ui.press("ctrl+n")
@@ -261,3 +262,13 @@ async def test_a_real_model_is_killed_in_mid_reply_and_the_chat_goes_on():
         assert last.figures.cache == "disk"
         child = ui.session.slot.backend.pid
     assert not psutil.pid_exists(child)
+
+
+async def test_a_long_paste_is_folded_in_the_composer_and_sent_whole():
+    text = "".join(f"{number} " for number in range(40_000))
+    async with running() as ui:
+        ui.app.post_message(Paste(text))
+        await ui.until(lambda: ui.composer.text)
+        assert len(ui.composer.text) < 2000
+        await ui.press("x", "enter")
+        await ui.until(lambda: ui.typed == [text + "x"])

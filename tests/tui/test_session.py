@@ -2,6 +2,7 @@ import ast
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ import PIL.Image
 import pytest
 from tokenizers import Tokenizer
 
-from kvchat import ChatStore, InputError, Setup, ToolCall, TurnError
+from kvchat import ChatStore, Engine, InputError, OutputSpec, Setup, ToolCall, TurnError
 from kvchat.cache import disk
 from kvchat.scenario.loader import load
 from kvchat.scenario.runner import Runner
@@ -270,3 +271,93 @@ def test_the_tui_uses_only_the_public_api():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 names = [getattr(node, "module", ""), *(alias.name for alias in node.names)]
                 assert not any(name.startswith("kvchat.") for name in names), path
+
+
+@pytest.mark.parametrize("ending", ["/delete", "/new"])
+def test_nothing_is_left_of_a_chat_whose_only_turn_was_undone(tiny, ending):
+    with Engine(tiny(), precision="fp32") as engine:
+        chat = Recorder(engine, defaults=SHORT)
+        chat("My secret is ZORVIK.", "/undo", ending)
+        assert engine.cache_state().memory_bytes == 0
+    assert (disk.usage().files, ChatStore().search()) == (0, [])
+
+
+def test_renaming_an_old_chat_does_not_make_it_the_last_one_used():
+    chat = Recorder(Puppet())
+    chat("old")
+    old = chat.session.store.log(chat.session.conversation.id).path
+    os.utime(old, (1e9, 1e9))
+    chat("/new", "new")
+    last = chat.session.conversation.id
+    chat.session.rename(old.stem, "Renamed")
+    chat(f"/resume {old.stem}", "/rename Again")
+    assert ChatStore().latest() == last
+
+
+def test_the_tools_flag_wins_over_a_saved_switch():
+    puppet = Puppet()
+    chat = Recorder(puppet)
+    chat("/tools off", "a")
+    Recorder(puppet, resume=chat.session.conversation.id, flags=Setup(builtin_tools=True))("b")
+    assert [len(request.tools) for request in puppet.requests] == [0, 4]
+
+
+def test_an_approval_shows_hidden_characters_as_escapes():
+    chat = Recorder(Puppet())
+    chat.confirm = lambda question, detail: chat.said.append(detail)
+    chat.session._approve(ToolCall("f", {"to": "é\u202eb\U000e0041\u3164 c"}))
+    assert r"é\u202eb\U000e0041\u3164 c" in chat.said[0]
+
+
+def test_an_attachment_in_a_code_page_gets_a_note():
+    Path("a.txt").write_text("café", encoding="cp1252")
+    chat = Recorder(Puppet())
+    chat("@a.txt")
+    chat.session.close()
+    assert "a.txt is not UTF-8, and was read as cp1252" in chat.warnings[0]
+
+
+def test_a_chat_of_the_first_release_opens_whole_and_goes_on(tmp_path):
+    store = ChatStore(shutil.copytree(ROOT / "tests/fixtures/0.1.0/chats", tmp_path / "chats"))
+    Recorder(Puppet(["no"]), store=store, resume=store.find("Sums"))("More?")
+    chat, faults = store.log(store.latest()).load()
+    seen, summed, chosen, killed, new = chat.turns
+    assert (faults, chat.setup.system, chat.setup.settings) == ([], "Be brief.", {"seed": 1})
+    assert (seen.typed, seen.messages[1].reasoning) == ("@red.png What is this, Zoë?", "Hm.")
+    assert seen.question.images[0].pixels().getpixel((0, 0)) == (255, 0, 0)
+    assert (seen.figures.passes, seen.figures.cache_reason) == (3, "the rest is new")
+    assert (summed.result_of(1, 0), summed.answer) == ("42", "It is 42.")
+    assert chosen.output == chat.setup.output == new.output == OutputSpec("choice", ["yes", "no"])
+    assert (killed.messages[1].tool_calls[0].arguments, killed.result_of(1, 0)) == (
+        {"expression": "1+1"},
+        "2",
+    )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "2*3*4 = 24",
+        "__init__.py and _x_",
+        r"C:\Users\_me\*.txt or \\host",
+        "src/**/*.py, *.md and *args, **kwargs",
+        "table[i](x) &amp; a*(b)*c",
+        "1) first",
+    ],
+)
+def test_markdown_loses_no_character_of_sums_paths_and_code(text):
+    assert [line.text for line in MarkdownLines(60, DARK).of(text)] == [text]
+
+
+def test_markdown_still_has_emphasis_and_keeps_every_cell():
+    source = "**Bold**, *it*.\n\n|Op|Does|\n|-|-|\n|`a || b`|or|\n|x|y|extra|"
+    lines = [" ".join(line.text.split()) for line in MarkdownLines(60, DARK).of(source)]
+    assert (lines[0], *lines[-2:]) == ("Bold, it.", "a || b or", "x y extra")
+
+
+def test_a_long_code_block_is_drawn_only_where_it_grows():
+    code = "```python\n" + "".join(f"x{n} = {n}\n" for n in range(600))
+    drawn = MarkdownLines(40, DARK)
+    before, after = drawn.of(code), drawn.of(code + "y = 1")
+    assert [line.text.strip("▏ ") for line in after] == [*code.split("\n")[1:-1], "y = 1"]
+    assert sum(old is new for old, new in zip(before, after, strict=False)) >= 560

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 
 from kvchat import Chat, Engine
-from kvchat.agent.chat import user_message
+from kvchat.chat.chat import user_message
 from kvchat.decoding.lookup import Lookup
 from kvchat.decoding.stepper import Stepper
 from kvchat.errors import InputError, TurnError
 from kvchat.prompt.window import Fitter
 from kvchat.request import Request
+from kvchat.runtime.base import run_alone
 from kvchat.runtime.vision import FIRST_IMAGE_ID
 from support.vision import IMAGE_ID, VLM, checkpoint_folder, square, word
 
@@ -57,12 +58,12 @@ def test_tokens_and_logits_match_transformers_on_both_paths(table, gemma):
 
     def logits(engine):
         ids = prompt_for(engine, user_message(READ, images=[picture]))
-        return Stepper(engine.runtime.open(256), ids, limit=256).logits()
+        return run_alone(Stepper(engine.runtime.open(256), ids, limit=256).logits())
 
     assert np.abs(logits(gemma) - expected).max() < 1e-3
     with Engine(VLM, precision="fp32", disable="snapshots") as plain:
         assert np.abs(logits(plain) - expected).max() < 1e-3
-    shutil.rmtree(plain.runtime.profile.folder, ignore_errors=True)
+    shutil.rmtree(plain.info.tokenizer_file.parent, ignore_errors=True)
     for engine in (table, gemma):
         reply = chat_with(engine).ask(READ, images=[picture])
         assert list(reply.prompt_ids) == inputs["input_ids"][0].tolist()
@@ -118,10 +119,10 @@ def test_with_the_processor_text_keeps_the_cache_and_an_image_rebuilds_and_says_
     assert retried.text == first.text and retried.prefilled_tokens == 1
     assert min(follow_up.reused_tokens, edited.reused_tokens) >= first.prompt_tokens
 
-    (live,) = gemma._cache._live
+    (live,) = gemma.model.cache._live
     ids = [*live.tokens, 100]
     warm = live.feed(ids[-1:])[-1]
-    cold = Stepper(gemma.runtime.open(256), ids, limit=256).logits()
+    cold = run_alone(Stepper(gemma.runtime.open(256), ids, limit=256).logits())
     assert np.abs(warm - cold).max() < 1e-3
 
     second = chat.ask(READ, images=[word("HARBOR")])
@@ -144,7 +145,7 @@ def test_an_image_beyond_the_providers_first_pass_is_refused(gemma):
     sequence.abilities = replace(sequence.abilities, chunk_limit=32)
     ids = prompt_for(gemma, user_message(COLOUR, images=[square("red")]))
     with pytest.raises(TurnError, match="only within its first 32"):
-        Stepper(sequence, ids, limit=256).logits()
+        run_alone(Stepper(sequence, ids, limit=256).logits())
 
 
 @pytest.mark.parametrize("path", ["table", "gemma"])
@@ -170,8 +171,7 @@ def test_a_draft_never_holds_an_image(table):
     image = [token for token in ids if token >= FIRST_IMAGE_ID]
     vocabulary = table.template.vocabulary
     words = vocabulary.encode_continuation("Here is a picture of a square")
-    lookup = Lookup(vocabulary)
-    lookup.begin([*words, *image])
+    lookup = Lookup(vocabulary, [*words, *image])
     guesses = lookup.guess([*words, *image, *words[:4]], guided=False)
     assert image and [guess.token for guess in guesses] == words[4:]
 

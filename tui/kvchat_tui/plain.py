@@ -31,10 +31,11 @@ def run_plain(launch: Launch) -> int:
     front = PlainFront()
     with closing(Session(launch, front)) as session:
         session.start()
-        backend = session.slot.wait(Flag(), front.show)
-        if backend and front.interactive:
+        for progress in session.slot.loading(Flag()):
+            front.show(progress)
+        if front.interactive:
             front.note(
-                f"{backend.info}\n/help lists the commands, and {_QUOTES} quotes many lines."
+                f"{session.slot.info}\n/help lists the commands, and {_QUOTES} quotes many lines."
             )
             front.recall(session)
             signal.signal(signal.SIGINT, lambda *_: front.interrupt(session))
@@ -144,7 +145,7 @@ class PlainFront:
                 self.recall(session)
         elif chat.turns and (turn := chat.turns[-1]).id not in seen:
             measures = [*figures.timing(turn), figures.reuse(turn)] if self.interactive else []
-            if parts := [*filter(None, [figures.ending(turn), *measures, figures.left_out(turn)])]:
+            if parts := [*filter(None, [*figures.notes(turn), *measures])]:
                 self.note(f"[{' · '.join(parts)}]")
 
     def _progress(self, progress: Progress) -> None:

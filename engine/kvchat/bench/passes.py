@@ -14,7 +14,7 @@ from kvchat.engine import Engine
 from kvchat.errors import InputError, TurnError
 from kvchat.events import final_reply
 from kvchat.request import Request
-from kvchat.runtime.base import Adapter, Batch, Logits, Sequence
+from kvchat.runtime.base import Adapter, Batch, Logits, Sequence, run_alone
 from kvchat.runtime.loading import choose_window
 from kvchat.settings import Settings
 
@@ -119,7 +119,7 @@ class Benchmark:
 
     def _sample(self, logits: Logits, rows: list[list[int]]) -> None:
         check_finite(logits)
-        logits[:, list(self._engine.language.stop_tokens)] = -np.inf
+        logits[:, list(self._engine.model.text.stop_tokens)] = -np.inf
         for scores, row in zip(logits, rows, strict=True):
             row.append(self._sampler.pick(scores, row))
 
@@ -136,7 +136,7 @@ class Benchmark:
 
         def feed(rows: list[list[int]]) -> Logits:
             stepper.tokens += rows[0]
-            return stepper.logits()[np.newaxis]
+            return run_alone(stepper.logits())[np.newaxis]
 
         return feed
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from statistics import geometric_mean, median
 from time import perf_counter
 
-from kvchat.agent.chat import Chat
 from kvchat.bench.memory import peak_memory
 from kvchat.bench.peers import Peer
+from kvchat.chat.chat import Chat
 from kvchat.errors import TurnError
 from kvchat.scenario.loader import load
 from kvchat.scenario.runner import Runner

@@ -17,6 +17,7 @@ from kvchat.images import Image
 from kvchat.messages import Message
 from kvchat.prompt.window import Fitter
 from kvchat.request import Request
+from kvchat.runtime.base import run_alone
 from kvchat.runtime.loading import choose_window
 from kvchat.runtime.vision import ImageToken
 from kvchat.settings import Settings
@@ -111,10 +112,10 @@ class VisionBenchmark:
         stepper = Stepper(sequence, prompt, limit=self._window, chunk_size=settings.chunk_size)
         times = [perf_counter()]
         while len(stepper.tokens) < length:
-            check_finite(logits := stepper.logits())
+            check_finite(logits := run_alone(stepper.logits()))
             stepper.push(token := int(logits.argmax()))
             times.append(perf_counter())
-            if token in engine.language.stop_tokens:
+            if token in engine.model.text.stop_tokens:
                 break
         sequence.close()
         token_ms = [(after - before) * 1000 for before, after in pairwise(times)]

@@ -17,18 +17,23 @@ Tokens = NDArray[np.int64]
 
 
 @dataclass(frozen=True, eq=False)
-class Place:
+class BlockKey:
     """Where a block is in its chain. Only the last of a chain has fewer than BLOCK_TOKENS."""
 
     parent: str
-    key: str
+    """The name of the block before it."""
+    name: str
     start: int
     tokens: Tokens
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.tokens)
 
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    place: Place
+    key: BlockKey
     kv: KV
     owner: str
 
@@ -37,18 +42,18 @@ def as_tokens(ids: list[int]) -> Tokens:
     return np.array(ids, "<i8")
 
 
-def key_of(parent: str, tokens: Tokens) -> str:
+def name_of(parent: str, tokens: Tokens) -> str:
     return blake2b(parent.encode(errors="replace") + tokens.tobytes(), digest_size=16).hexdigest()
 
 
-def chain(space: str, tokens: Tokens) -> Iterator[Place]:
-    """`space` names everything other than the tokens that the keys and values depend on."""
-    parent = key_of(space, tokens[:0])
+def chain(root: str, tokens: Tokens) -> Iterator[BlockKey]:
+    """`root` names everything other than the tokens that the keys and values depend on."""
+    parent = name_of(root, tokens[:0])
     for start in range(0, len(tokens), BLOCK_TOKENS):
         piece = tokens[start : start + BLOCK_TOKENS].copy()
-        key = key_of(parent, piece)
-        yield Place(parent, key, start, piece)
-        parent = key
+        name = name_of(parent, piece)
+        yield BlockKey(parent, name, start, piece)
+        parent = name
 
 
 def shared_length(first: Tokens, second: Tokens) -> int:

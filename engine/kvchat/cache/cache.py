@@ -1,10 +1,19 @@
 """Hands out a sequence that already holds the longest known prefix of a prompt."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kvchat.cache import disk
-from kvchat.cache.blocks import BLOCK_TOKENS, Block, Place, Tokens, as_tokens, chain, shared_length
+from kvchat.cache.blocks import (
+    BLOCK_TOKENS,
+    Block,
+    BlockKey,
+    Tokens,
+    as_tokens,
+    chain,
+    shared_length,
+)
+from kvchat.cache.boundaries import Boundaries
 from kvchat.cache.memory import MemoryStore
 from kvchat.events import CacheKind
 from kvchat.runtime.base import KV, Adapter, Runtime, Sequence
@@ -16,118 +25,184 @@ _FIRST_PASS = "OGA can neither add an image to a sequence nor cut one off"
 
 
 @dataclass(frozen=True)
+class Namespace:
+    """What two requests must have in common, besides their tokens, to share KV."""
+
+    scope: str = ""
+    exact: bool = False
+    adapter: Adapter | None = None
+
+    @property
+    def readable(self) -> tuple["Namespace", ...]:
+        """Exact KV is good for anyone, but an exact run must not inherit inexact bits."""
+        return (self,) if self.exact else (self, replace(self, exact=True))
+
+
+@dataclass(eq=False)
 class Lease:
+    """A sequence that one request has to itself, until it releases it."""
+
     sequence: Sequence
-    space: str
-    reused: int
-    kind: CacheKind
+    namespace: Namespace
+    owner: str
+    reused: int = 0
+    kind: CacheKind = "cold"
     obstacle: str = ""
     """What kept the runtime from using more of what was live."""
-
-
-@dataclass(frozen=True)
-class _Use:
-    space: str
-    owner: str
+    revoked: bool = False
+    """Whether the cache was cleared meanwhile, so that nothing of this request may stay."""
 
 
 class Cache:
-    """With snapshots there is one live sequence; without, a few, within the same budget."""
+    """With snapshots one sequence stays live between requests; without, a few, within a budget."""
 
-    def __init__(self, runtime: Runtime, memory: int, folder: Path, disk_budget: int) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        memory: int,
+        folder: Path,
+        disk_budget: int,
+        control_tokens: frozenset[int],
+    ) -> None:
         self._runtime = runtime
-        self._live: dict[Sequence, _Use] = {}  # The most recently used is last.
+        self._live: dict[Sequence, Lease] = {}
+        """The idle sequences, each with its last lease. The most recently used is last."""
+        self._leased: set[Lease] = set()
+        self._boundaries = Boundaries(control_tokens)
         self.memory = MemoryStore(memory)
         profile = runtime.profile
         shape = (2 * profile.layers, profile.kv_heads, profile.head_size)
         self._disk = disk.DiskStore(folder, disk_budget, shape)
 
     def take(
-        self,
-        ids: list[int],
-        window: int,
-        *,
-        exact: bool,
-        reuse: bool,
-        adapter: Adapter | None = None,
-        owner: str = "",
+        self, ids: list[int], window: int, namespace: Namespace, owner: str, *, reuse: bool
     ) -> Lease:
         """The last token is never reused, since the reply needs the logits that follow it."""
-        # An inexact pass leaves bits that an exact run must not inherit.
-        space = f"{self._runtime.identity} exact={exact} {adapter.checksum if adapter else ''}"
         wanted = as_tokens(ids[:-1] if reuse else [])
-        sequence, kept, obstacle = self._choose(wanted, space, window, len(ids), owner)
+        if namespace.scope:
+            # Cut first, so that nothing below depends on what lies beyond the boundary.
+            known = self.known_length(wanted, namespace, on_disk=True)
+            wanted = wanted[: self.shareable(wanted, namespace, known)]
+        sequence, kept, obstacle = self._choose(wanted, namespace, window, len(ids), owner)
+        self._live.pop(sequence, None)
         kind: CacheKind = "extend" if kept == len(sequence.tokens) else "rewind"
         sequence.truncate(kept)
-        sequence.adapt(adapter)
-        self._live.pop(sequence, None)
-        self._live[sequence] = _Use(space, owner)
+        sequence.adapt(namespace.adapter)
         sequence.reserve(len(ids) + 1)
         if self._runtime.abilities.snapshots:
-            kind = self._restore(sequence, ids[: len(wanted)], space) or kind
-        reused = len(sequence.tokens)
-        return Lease(sequence, space, reused, kind if reused else "cold", obstacle)
+            for source in namespace.readable:
+                kind = self._restore(sequence, ids[: len(wanted)], source) or kind
+        reused = self.shareable(wanted, namespace, len(sequence.tokens))
+        if reused < len(sequence.tokens):
+            sequence.truncate(reused)
+        lease = Lease(sequence, namespace, owner, reused, kind if reused else "cold", obstacle)
+        self._leased.add(lease)
+        return lease
 
-    def save(self, lease: Lease, owner: str) -> None:
-        """Snapshot whatever of the sequence isn't stored yet."""
-        if not self._runtime.abilities.snapshots:
+    def save(self, lease: Lease, prompt_tokens: int, *, on_disk: int | None = None) -> None:
+        """Snapshot whatever of the sequence isn't stored yet, or on disk only its first tokens."""
+        tokens, namespace = as_tokens(lease.sequence.tokens), lease.namespace
+        if namespace.scope and len(tokens) >= prompt_tokens:
+            for end in (prompt_tokens - 1, prompt_tokens, len(tokens)):
+                self._boundaries.remember(namespace.scope, tokens[:end])
+        if self._runtime.abilities.snapshots:
+            self._save_in_memory(lease, list(chain(self._root(namespace), tokens)))
+            if self._disk.budget:
+                self._save_on_disk(lease, list(chain(self._root(namespace), tokens[:on_disk])))
+
+    def release(self, lease: Lease) -> None:
+        self._leased.discard(lease)
+        if lease.revoked:
+            lease.sequence.close()
             return
-        places = list(chain(lease.space, as_tokens(lease.sequence.tokens)))
-        per_token = self._runtime.profile.kv_bytes_per_token
-        # From the end, so that a chain is evicted from its end, and what remains is still a prefix.
-        for place in reversed(places):
-            stop = place.start + len(place.tokens)
-            shared, block = self.memory.closest(place)
-            block = block if shared == len(place.tokens) else None
-            to_memory = block is None and stop * per_token <= self.memory.budget
-            to_disk = stop * per_token <= self._disk.budget * 7 // 8
-            to_disk = to_disk and self._disk.closest(place)[0] < len(place.tokens)
-            if block is None and (to_memory or to_disk):
-                block = Block(place, lease.sequence.read(place.start, stop), owner)
-            if block is not None:
-                (self.memory.add if to_memory else self.memory.touch)(block)
-                if to_disk:
-                    self._disk.add(block)
-        if self._disk.budget:
-            self._disk.touch(places)
+        self._live[lease.sequence] = lease
+        while self._runtime.abilities.snapshots and len(self._live) > 1:
+            self._close_oldest()
 
-    def warm_length(self, tokens: Tokens, space: str) -> int:
-        """How much of these tokens could be had without the disk."""
-        length = max((self._shared(sequence, tokens, space) for sequence in self._live), default=0)
-        for place in chain(space, tokens):
-            shared = self.memory.closest(place)[0]
-            length = max(length, place.start + shared)
-            if shared < BLOCK_TOKENS:
-                break
-        return length
+    def known_length(self, tokens: Tokens, namespace: Namespace, *, on_disk: bool) -> int:
+        """How many of these tokens are live or in memory, or perhaps on disk."""
+        lengths = [self._shared(sequence, tokens, namespace) for sequence in self._live]
+        for source in namespace.readable:
+            for key in chain(self._root(source), tokens):
+                shared = self.memory.closest(key)[0]
+                if on_disk and self._disk.budget and shared < len(key.tokens):
+                    shared = max(shared, self._disk.closest(key)[0])
+                lengths.append(key.start + shared)
+                if shared < BLOCK_TOKENS:
+                    break
+        return max(lengths, default=0)
+
+    def shareable(self, tokens: Tokens, namespace: Namespace, length: int) -> int:
+        """How much of a prefix of this length the scope lets one request have from another."""
+        return (
+            self._boundaries.floor(namespace.scope, tokens, length) if namespace.scope else length
+        )
 
     @property
     def live_tokens(self) -> int:
-        return sum(len(sequence.tokens) for sequence in self._live)
+        return sum(len(lease.sequence.tokens) for lease in (*self._live.values(), *self._leased))
 
     def clear(self, owner: str | None = None) -> None:
         """Forget everything, or what one chat stored."""
         for sequence in self._live:
             sequence.truncate(0)
+        for lease in self._leased:
+            lease.revoked |= owner in (None, lease.owner)
         self.memory.clear(owner)
         if self._disk.budget:
             self._disk.flush()
             disk.clear(self._disk.folder, owner)
 
     def close(self) -> None:
+        for lease in self._leased:
+            lease.revoked = True
         while self._live:
-            self._live.popitem()[0].close()
+            self._close_oldest()
         self.memory.clear()
         self._disk.close()
 
+    def _root(self, namespace: Namespace) -> str:
+        checksum = namespace.adapter.checksum if namespace.adapter else ""
+        return repr((self._runtime.identity, namespace.scope, namespace.exact, checksum))
+
+    def _save_in_memory(self, lease: Lease, keys: list[BlockKey]) -> None:
+        per_token = self._runtime.profile.kv_bytes_per_token
+        # From the end, so that a chain is evicted from its end, and what remains is still a prefix.
+        for key in reversed(keys):
+            shared, block = self.memory.closest(key)
+            if block and shared == len(key.tokens):
+                self.memory.touch(block)
+            elif key.stop * per_token <= self.memory.budget:
+                self.memory.add(Block(key, lease.sequence.read(key.start, key.stop), lease.owner))
+
+    def _save_on_disk(self, lease: Lease, keys: list[BlockKey]) -> None:
+        per_token = self._runtime.profile.kv_bytes_per_token
+        for key in reversed(keys):
+            fits = key.stop * per_token <= self._disk.budget * 7 // 8
+            if fits and self._disk.closest(key)[0] < len(key.tokens):
+                block = self.memory.closest(key)[1]
+                same = block and block.key.name == key.name
+                kv = block.kv if block and same else lease.sequence.read(key.start, key.stop)
+                self._disk.add(Block(key, kv, lease.owner))
+        self._disk.touch(keys)
+
+    def _close_oldest(self) -> None:
+        oldest = next(iter(self._live))
+        del self._live[oldest]
+        oldest.close()
+
     def _choose(
-        self, wanted: Tokens, space: str, window: int, goal: int, owner: str
+        self, wanted: Tokens, namespace: Namespace, window: int, goal: int, owner: str
     ) -> tuple[Sequence, int, str]:
-        """A live sequence to use, how much of it stays, and why no more does."""
+        """A live sequence to use, how much of it stays, and why no more does.
+
+        That is the one with the longest usable prefix. If none has any, it is a new one while the
+        budget allows, and then the one that was used longest ago.
+        """
         abilities = self._runtime.abilities
         best, kept, shared, obstacle = None, 0, 0, ""
         for sequence in self._live:
-            common = self._shared(sequence, wanted, space)
+            common = self._shared(sequence, wanted, namespace)
             usable = sequence.keepable(common, goal) if sequence.window >= window else 0
             blocked = self._image_in_the_way(sequence, wanted, common)
             if common > shared:
@@ -148,8 +223,7 @@ class Cache:
             oldest = next(iter(self._live))
             if oldest.window >= window:
                 return (oldest, kept, "") if oldest is best else (oldest, 0, obstacle)
-            del self._live[oldest]
-            oldest.close()
+            self._close_oldest()
         return self._runtime.open(window), 0, obstacle
 
     def _image_in_the_way(self, sequence: Sequence, wanted: Tokens, common: int) -> bool:
@@ -169,31 +243,31 @@ class Cache:
             f"long RoPE encodes all positions anew on each side of {abilities.rope_switch} tokens"
         )
 
-    def _shared(self, sequence: Sequence, tokens: Tokens, space: str) -> int:
-        usable = self._live[sequence].space == space
+    def _shared(self, sequence: Sequence, tokens: Tokens, namespace: Namespace) -> int:
+        usable = self._live[sequence].namespace in namespace.readable
         return shared_length(as_tokens(sequence.tokens), tokens) if usable else 0
 
-    def _restore(self, sequence: Sequence, ids: list[int], space: str) -> CacheKind | None:
+    def _restore(
+        self, sequence: Sequence, ids: list[int], namespace: Namespace
+    ) -> CacheKind | None:
         """Extend the sequence from snapshots, and say which was the slowest store used."""
         kind: CacheKind | None = None
-        for place in chain(space, as_tokens(ids)):
-            have = len(sequence.tokens) - place.start
+        for key in chain(self._root(namespace), as_tokens(ids)):
+            have = len(sequence.tokens) - key.start
             if have < 0:
                 break
-            if have >= len(place.tokens):
+            if have >= len(key.tokens):
                 continue
-            shared, kv, source = self._best_block(place, have)
+            shared, kv, source = self._best_block(key, have)
             if kv is not None:
-                sequence.write(
-                    ids[place.start + have : place.start + shared], kv[:, :, have:shared]
-                )
+                sequence.write(ids[key.start + have : key.start + shared], kv[:, :, have:shared])
                 kind = "disk" if kind == "disk" else source
         return kind
 
-    def _best_block(self, place: Place, have: int) -> tuple[int, KV | None, CacheKind]:
-        shared, block = self.memory.closest(place)
-        if shared < len(place.tokens) and self._disk.budget:
-            on_disk, source = self._disk.closest(place)
+    def _best_block(self, key: BlockKey, have: int) -> tuple[int, KV | None, CacheKind]:
+        shared, block = self.memory.closest(key)
+        if shared < len(key.tokens) and self._disk.budget:
+            on_disk, source = self._disk.closest(key)
             # A full block is worth it for any gain, since the chain may go on beyond it.
             worth = on_disk == BLOCK_TOKENS or on_disk >= max(shared, have) + _WORTH_A_FILE
             if source and worth and (kv := self._disk.load(source)) is not None:

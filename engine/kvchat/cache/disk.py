@@ -1,14 +1,19 @@
 """Blocks on disk, one to a file, in a folder that several processes may share.
 
-A file is `<parent key>/<key>.<owner>.kv`, and holds: an 8-byte mark with the format's version,
-a 16-byte checksum of the key and the KV, a 4-byte token count, the tokens, and the KV. Files
+A file is `<folder>/<name>.<owner>.kv`, and holds: an 8-byte mark with the format's version,
+a 16-byte checksum of the name and the KV, a 4-byte token count, the tokens, and the KV. Files
 are disposable. One that fails a check is deleted, and a failed write costs only the snapshot.
+
+A block's folder is named after its parent. Once that is full, the block goes in one that is named
+after the parent and its first 4 tokens, or 8, and so on. So a search reads a bounded number of
+files, however many chats begin alike.
 """
 
 import os
 import struct
 import time
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,7 +23,7 @@ from tempfile import NamedTemporaryFile
 import numpy as np
 from xxhash import xxh3_64_hexdigest, xxh3_128
 
-from kvchat.cache.blocks import BLOCK_TOKENS, Block, Place, Tokens, key_of, shared_length
+from kvchat.cache.blocks import BLOCK_TOKENS, Block, BlockKey, Tokens, name_of, shared_length
 from kvchat.files import deleting, home
 from kvchat.runtime.base import KV
 
@@ -26,6 +31,8 @@ _HEADER = struct.Struct("<8s16sI")
 _MARK = b"KVSNAP\x00\x01"
 _MAX_WAITING_BYTES = 256 * 2**20
 _REMEMBERED_HEADERS = 20_000
+_FOLDER_FILES = 16
+_FOLDER_STRIDE = 4  # tokens
 _BLOCK_FILES = "[0-9a-f]" * 32 + "/*.kv*"
 
 
@@ -63,17 +70,17 @@ class DiskStore:
         self._waiting: deque[tuple[Future[None], Block]] = deque()
         self._room = 0  # Bytes that may be written before the folder is measured again.
 
-    def closest(self, place: Place) -> tuple[int, Block | Path | None]:
-        """The block that shares the most tokens with a place, and how many."""
+    def closest(self, key: BlockKey) -> tuple[int, Block | Path | None]:
+        """The block that shares the most tokens with a key, and how many."""
         while self._waiting and self._waiting[0][0].done():
             self._waiting.popleft()
         found: list[tuple[Tokens, Block | Path]] = [
-            (block.place.tokens, block)
+            (block.key.tokens, block)
             for _, block in self._waiting
-            if block.place.parent == place.parent
+            if block.key.parent == key.parent
         ]
-        found += self._siblings(place)
-        matches = ((shared_length(tokens, place.tokens), source) for tokens, source in found)
+        found += self._siblings(key)
+        matches = ((shared_length(tokens, key.tokens), source) for tokens, source in found)
         return max(matches, key=lambda match: match[0], default=(0, None))
 
     def load(self, source: Block | Path) -> KV | None:
@@ -97,9 +104,9 @@ class DiskStore:
         with suppress(RuntimeError):  # A stream that ends as Python exits finds the writer gone.
             self._waiting.append((self._writer.submit(self._write, block), block))
 
-    def touch(self, places: list[Place]) -> None:
+    def touch(self, keys: list[BlockKey]) -> None:
         with suppress(RuntimeError):
-            self._writer.submit(self._touch, places)
+            self._writer.submit(self._touch, keys)
 
     def flush(self) -> None:
         self._writer.submit(lambda: None).result()
@@ -120,24 +127,32 @@ class DiskStore:
             with suppress(OSError):
                 doomed += (self.folder / path.name[:32]).glob("*.kv")
 
-    def _siblings(self, place: Place) -> list[tuple[Tokens, Path]]:
-        folder = self.folder / place.parent
-        try:
-            names = [name for name in os.listdir(folder) if name.endswith(".kv")]  # noqa: PTH208
-        except OSError:
-            return []
-        exact = [name for name in names if name.startswith(place.key)]
-        found = ((self._tokens(folder, name), name) for name in exact or names)
-        return [(tokens, folder / name) for tokens, name in found if tokens is not None]
+    def _folders(self, key: BlockKey) -> Iterator[Path]:
+        """Each in which a block may be that begins as this one does."""
+        yield self.folder / key.parent
+        for count in range(_FOLDER_STRIDE, len(key.tokens) + 1, _FOLDER_STRIDE):
+            yield self.folder / name_of(f"{key.parent} folder", key.tokens[:count])
 
-    def _tokens(self, folder: Path, name: str) -> Tokens | None:
+    def _siblings(self, key: BlockKey) -> list[tuple[Tokens, Path]]:
+        """The block itself if it is there, and else those of its siblings that may be close."""
+        files = []
+        for folder in self._folders(key):
+            names = _names_in(folder)
+            if exact := [(folder, name) for name in names if name.startswith(key.name)]:
+                files = exact
+                break
+            files += [(folder, name) for name in names[: 2 * _FOLDER_FILES]]
+        found = ((self._tokens(key.parent, folder, name), folder, name) for folder, name in files)
+        return [(tokens, folder / name) for tokens, folder, name in found if tokens is not None]
+
+    def _tokens(self, parent: str, folder: Path, name: str) -> Tokens | None:
         """A file's tokens, if they are the ones that its name promises."""
         if (known := self._headers.get(folder.name + name)) is not None:
             return known
         with suppress(OSError, ValueError, struct.error), (folder / name).open("rb") as file:
             mark, _, count = _HEADER.unpack(file.read(_HEADER.size))
             tokens = np.frombuffer(file.read(8 * min(count, BLOCK_TOKENS)), "<i8")
-            if mark == _MARK and name.startswith(key_of(folder.name, tokens)):
+            if mark == _MARK and name.startswith(name_of(parent, tokens)):
                 if len(self._headers) >= _REMEMBERED_HEADERS:
                     self._headers.clear()
                 self._headers[folder.name + name] = tokens
@@ -146,23 +161,26 @@ class DiskStore:
         return None
 
     def _write(self, block: Block) -> None:
-        place, folder = block.place, self.folder / block.place.parent
-        header = _HEADER.pack(_MARK, _checksum(place.key, block.kv), len(place.tokens))
-        self._make_room(len(header) + place.tokens.nbytes + block.kv.nbytes)
+        key = block.key
+        header = _HEADER.pack(_MARK, _checksum(key.name, block.kv), len(key.tokens))
+        self._make_room(len(header) + key.tokens.nbytes + block.kv.nbytes)
         covered = [
             path
-            for tokens, path in self._siblings(place)
-            if shared_length(tokens, place.tokens) == len(tokens) < len(place.tokens)
+            for tokens, path in self._siblings(key)
+            if shared_length(tokens, key.tokens) == len(tokens) < len(key.tokens)
         ]
+        for folder in self._folders(key):
+            if len(_names_in(folder)) < _FOLDER_FILES:
+                break
         partial = None
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             folder.mkdir(mode=0o700, exist_ok=True)
             with NamedTemporaryFile(dir=folder, suffix=".kv-partial", delete=False) as file:
                 partial = Path(file.name)
-                file.write(header + place.tokens.tobytes())
+                file.write(header + key.tokens.tobytes())
                 file.write(block.kv.data)
-            partial.replace(folder / f"{place.key}.{_tag(block.owner)}.kv")
+            partial.replace(folder / f"{key.name}.{_tag(block.owner)}.kv")
         except OSError:
             if partial:
                 _delete(partial)
@@ -170,12 +188,12 @@ class DiskStore:
         for path in covered:
             _delete(path)
 
-    def _touch(self, places: list[Place]) -> None:
+    def _touch(self, keys: list[BlockKey]) -> None:
         """Mark a chain as used, its start most recently: a block is no use without its parent."""
         now = time.time_ns()
-        for index, place in enumerate(places):
-            for tokens, path in self._siblings(place):
-                if shared_length(tokens, place.tokens) == len(place.tokens):
+        for index, key in enumerate(keys):
+            for tokens, path in self._siblings(key):
+                if shared_length(tokens, key.tokens) == len(key.tokens):
                     with suppress(OSError):
                         os.utime(path, ns=(now, now - index * 1000))
 
@@ -204,6 +222,13 @@ def _listing(folder: Path) -> list[tuple[int, int, Path]]:
     return files
 
 
+def _names_in(folder: Path) -> list[str]:
+    try:
+        return [name for name in os.listdir(folder) if name.endswith(".kv")]  # noqa: PTH208
+    except OSError:
+        return []
+
+
 def _delete(path: Path) -> None:
     with suppress(OSError):
         path.unlink()
@@ -214,7 +239,7 @@ def _tag(owner: str) -> str:
     return xxh3_64_hexdigest(owner.encode(errors="replace"))
 
 
-def _checksum(key: str, kv: KV) -> bytes:
-    digest = xxh3_128(key.encode())
+def _checksum(name: str, kv: KV) -> bytes:
+    digest = xxh3_128(name.encode())
     digest.update(kv.data)
     return digest.digest()

@@ -4,19 +4,24 @@ Each imports what it needs inside its function, so that `--help` stays quick.
 """
 
 import io
+import logging
 import os
 import pkgutil
+import signal
 import sys
 from importlib import import_module
 from pathlib import Path
 
 from kvchat.cli.app import app
-from kvchat.cli.console import tell
+from kvchat.cli.console import NoteHandler, tell
 from kvchat.errors import KvchatError, too_little_memory
 
 
 def main() -> None:
     _prepare_streams()
+    # What is open gets closed and what is temporary gets deleted, as after Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    logging.getLogger("kvchat").addHandler(NoteHandler())
     try:
         add_commands()
         app(prog_name="kvchat")

@@ -49,21 +49,21 @@ def command(example: str) -> Callable[[Command], Command]:
 
 
 def choosing(shared: Mapping[str, Any]) -> Callable[[Command], Command]:
-    """Give a command --set, and a flag for each of these settings and options.
+    """Give a command --set and --encoding, and a flag for each of these settings and options.
 
     The command receives them all as its first argument, `choices`.
     """
 
     def decorate(function: Command) -> Command:
         @wraps(function)
-        def run(sets: list[str] | None, **arguments: Any) -> None:
+        def run(sets: list[str] | None, encoding: str | None, **arguments: Any) -> None:
             given = {name: arguments.pop(name) for name in shared}
             function(choose(sets, endpoint=arguments.get("endpoint"), **given), **arguments)
 
         _, *own = signature(function).parameters.values()
         added = [
             Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=flag)
-            for name, flag in {**shared, "sets": flags.Set}.items()
+            for name, flag in {**shared, "sets": flags.Set, "encoding": flags.Encoding}.items()
         ]
         run.__signature__ = Signature(own + added)  # type: ignore[attr-defined]
         return run

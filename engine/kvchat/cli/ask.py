@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from threading import Timer
 from typing import TYPE_CHECKING, Annotated
@@ -64,7 +65,7 @@ def ask(
     endpoint: flags.Endpoint = None,
 ) -> None:
     """Answer one prompt. Text on stdin comes before it, or is the prompt."""
-    from kvchat.agent.chat import Chat, user_message
+    from kvchat.chat.chat import Chat, user_message
     from kvchat.images import Image
     from kvchat.request import Request
     from kvchat.settings import Settings
@@ -79,8 +80,17 @@ def ask(
         raise InputError("--raw applies no template, so it takes no system text and no image.")
     if pictures:
         model = model or (None if endpoint else DEFAULT_VISION_MODEL)
+    # What is typed or piped stays off the disk, unless the user asks for it there. Files are on the
+    # disk already, and a second question about them is answered sooner from a snapshot.
+    options = choices.options
+    if not options.keys() & {"disk_cache", "cache_folder"}:
+        attached = [*(files or ()), *(images or ())]
+        if attached and all(map(Path.is_file, attached)) and not system and not raw:
+            message = replace(message, storable=len(message.content) - len(text))
+        else:
+            options = options | {"disk_cache": 0}
 
-    with closing(open_backend(model, endpoint, **choices.options)) as backend:
+    with closing(open_backend(model, endpoint, **options)) as backend:
         if verbose:
             tell(backend.info)
         defaults = {

@@ -95,7 +95,7 @@ def bench(
     text = read_content(prompt_file) if prompt_file else prompt
     if random and text is not None:
         raise InputError("--use_random_tokens goes with --prompt_length, not with a prompt.")
-    check_outputs([output], [prompt_file])
+    check_outputs({"a benchmark's figures": output}, [prompt_file])
     counts = _lengths(lengths or ["16"])
 
     with open_engine(model, **choices.options_over(disk_cache=0)) as engine:

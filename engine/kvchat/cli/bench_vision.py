@@ -74,7 +74,10 @@ def bench_vision(
     if sweep and (output or image_size):
         raise InputError("A sweep takes --sizes and --output_dir, not --image_size or -o.")
     folder = folder or Path("benchmark_results")
-    check_outputs([folder / _SUMMARY if sweep else output], [image])
+    if sweep:
+        check_outputs({"a benchmark's summary": folder / _SUMMARY}, [image])
+    else:
+        check_outputs({"a benchmark's figures": output}, [image])
     Image.open(image, size=image_size)  # A bad file fails before the model loads.
 
     with open_engine(model or DEFAULT_VISION_MODEL, **choices.options_over(disk_cache=0)) as engine:

@@ -42,7 +42,7 @@ def chat(
 ) -> None:
     """Chat in the terminal. Chats are saved as they go; F1 or /help shows the rest."""
     from kvchat import ChatStore, Setup
-    from kvchat.agent.config import Config
+    from kvchat.chat.config import Config
     from kvchat_tui.session import Launch
 
     config = Config.read(config_file)

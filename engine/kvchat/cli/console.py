@@ -1,5 +1,6 @@
 """What commands show: answers on stdout, and notes and progress on stderr."""
 
+import logging
 import sys
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
@@ -16,6 +17,21 @@ if TYPE_CHECKING:
 
 def tell(text: object, end: str = "\n") -> None:
     print(printable(str(text)), end=end, file=sys.stderr, flush=True)
+
+
+class NoteHandler(logging.Handler):
+    """Tells each of the library's notes once, unless a chat has a handler that shows them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._told: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.name != "kvchat.notes":
+            tell(self.format(record))
+        elif not logging.getLogger(record.name).handlers and record.getMessage() not in self._told:
+            self._told.add(record.getMessage())
+            tell(f"note: {record.getMessage()}")
 
 
 def print_reply(
@@ -39,12 +55,8 @@ def print_reply(
             elif isinstance(event, Done):
                 reply = event.reply
     print(label + (shown(reply.text) if whole else ""), flush=True)
-    if reply.dropped_turns:
-        tell(f"note: the oldest turns ({reply.dropped_turns}) were left out to fit the window.")
-    if reply.finish in ("length", "closed"):
-        tell("note: the reply was cut short by max_tokens or the window.")
-    for path, fate in reply.closed_paths.items():
-        tell(f"note: {path} was {fate}.")
+    for note in reply.notes:
+        tell(f"note: {note}.")
     return reply
 
 

@@ -1,10 +1,33 @@
 """Flags that several commands share, so that each has one name and one meaning everywhere."""
 
+import codecs
+import os
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
+from kvchat.errors import InputError
+from kvchat.files import ENCODING_VARIABLE
+
+
+def _name_encoding(name: str | None) -> None:
+    """Through the variable, so that every reader of a file gets to know."""
+    if name:
+        try:
+            os.environ[ENCODING_VARIABLE] = codecs.lookup(name).name
+        except LookupError:
+            raise InputError(f"There is no encoding '{name}'. Try one like cp1250.") from None
+
+
+Encoding = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        callback=_name_encoding,
+        help="The code page of files and input that aren't Unicode, such as cp1250.",
+    ),
+]
 Model = Annotated[
     str | None,
     Option("-m", "--model", "--model_path", metavar="MODEL", help="A hub id or a folder."),

@@ -107,8 +107,8 @@ def model_chat(
     timings: Annotated[bool, Option("-tm", "--timings", help="Print each turn's speed.")] = False,
 ) -> None:
     """Chat as AMD's model_chat.py does. With no file it is interactive, until quit()."""
-    from kvchat.agent.chat import Chat
     from kvchat.amd_chat import Limits, fit, read_guidance, read_prompts, timing_line
+    from kvchat.chat.chat import Chat
     from kvchat.models.ryzenai import PLAIN_WINDOW
     from kvchat.settings import Settings
 
@@ -118,7 +118,9 @@ def model_chat(
     output, tools = read_guidance(guidance_type, guidance_info)
 
     long = (choices.settings.get("window") or max_length or 0) > PLAIN_WINDOW
-    with open_engine(model, **choices.options_over(long_context=long)) as engine:
+    # Typed text is in no saved chat, so nobody could delete its snapshots later.
+    private = {} if prompts or "cache_folder" in choices.options else {"disk_cache": 0}
+    with open_engine(model, **choices.options_over(long_context=long, **private)) as engine:
         defaults = {"window": amd_window(engine.info, max_length, PLAIN_WINDOW)}
         settings = Settings().updated(**defaults | choices.settings)
         heat = engine.runtime.profile.temperature(do_sample or None, settings.temperature)

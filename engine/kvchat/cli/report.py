@@ -24,7 +24,7 @@ def report(
     from kvchat.scenario.report.page import page
     from kvchat.scenario.report.turns import TurnPrinter, open_console
 
-    check_outputs([html], paths)
+    check_outputs({"a report": html}, paths)
     runs = read_runs(paths)
     console = open_console()
     if html:

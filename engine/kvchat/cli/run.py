@@ -60,6 +60,9 @@ def run(
     allow_code: Annotated[
         bool, Option("--allow-code", help="Let scenarios import Python and use MCP servers.")
     ] = False,
+    allow_files: Annotated[
+        bool, Option("--allow-files", help="Let scenarios send files from anywhere to an endpoint.")
+    ] = False,
     approve_tools: flags.ApproveTools = False,
     verbose: flags.Verbose = False,
     endpoint: flags.Endpoint = None,
@@ -76,14 +79,19 @@ def run(
     from kvchat.scenario.report.junit import junit as junit_xml
     from kvchat.scenario.report.turns import TurnPrinter, open_console
     from kvchat.scenario.results import ResultsFile
+    from kvchat.scenario.toolbox import check_files
 
     found = _load(paths)
     scenarios = [scenario.replayed() if replay else scenario for scenario in found[:limit]]
     if not any(scenario.turns for scenario in scenarios):
         raise InputError("Every turn has a given answer. Add one that hasn't, or pass --replay.")
     _check_trust(scenarios, allow_code=allow_code, approve_tools=approve_tools)
+    for scenario in scenarios if endpoint and not allow_files else ():
+        check_files(scenario)
     inputs = [path for scenario in found for path in (scenario.path, *scenario.attachments)]
-    check_outputs([results, junit], inputs)
+    check_outputs({"results": results, "JUnit XML": junit}, inputs)
+    if junit and junit.is_file():  # Even kill -9 then can't leave the last run's green file.
+        write_text(junit, junit_xml(scenarios, [], {}))
 
     printer = TurnPrinter(open_console(), whole=verbose)
     records: list[Record] = []
@@ -96,6 +104,7 @@ def run(
             endpoint=endpoint,
             trace=trace,
             allow_code=allow_code,
+            allow_files=allow_files,
             approve_tools=approve_tools,
             on_progress=bar.show,
             verbose=verbose,
@@ -124,6 +133,7 @@ def open_runner(
     model: str | None,
     endpoint: str | None,
     allow_code: bool,
+    allow_files: bool,
     approve_tools: bool,
     trace: bool = False,
     verbose: bool = False,
@@ -149,6 +159,7 @@ def open_runner(
         settings=choices.overrides(DEFAULTS),
         trace=trace,
         allow_code=allow_code,
+        allow_files=allow_files,
         approve_tools=approve_tools,
         on_progress=on_progress,
         on_note=lambda note: tell(f"note: {note}"),

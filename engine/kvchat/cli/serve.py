@@ -1,6 +1,5 @@
 """`kvchat serve`: the model behind OpenAI's API."""
 
-import signal
 import socket
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
@@ -29,7 +28,12 @@ def serve(
     ] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 picks a free one.")] = 8000,
     api_key: Annotated[
-        str | None, Option(metavar="KEY", envvar="KVCHAT_SERVE_KEY", help="What clients must send.")
+        list[str] | None,
+        Option(
+            metavar="KEY",
+            envvar="KVCHAT_SERVE_KEY",
+            help="What clients must send. Repeatable: each key has a cache of its own.",
+        ),
     ] = None,
     alias: Annotated[
         list[str] | None, Option(metavar="NAME", help="Another name for the model. Repeatable.")
@@ -52,13 +56,14 @@ def serve(
     from kvchat.server.policy import Policy
     from kvchat.settings import Settings
 
-    if api_key == "":
+    keys = tuple(api_key or ())
+    if "" in keys:
         raise InputError("--api-key is empty.")
-    check_key(api_key or "")
-    with listen(host, port, has_key=api_key is not None) as listener:
+    check_key("".join(keys))
+    with listen(host, port, has_key=bool(keys)) as listener:
         public = is_public(listener)
         policy = Policy(
-            api_key=api_key,
+            api_keys=keys,
             hosts=(host, *(allow_host or ()), *([socket.gethostname()] if public else ())),
             origins=tuple(origin.rstrip("/").lower() for origin in allow_origin or ()),
             public=public,
@@ -66,8 +71,6 @@ def serve(
             queue=queue,
             settings=Settings().updated(**choices.settings),
         )
-        # uvicorn raises the signal again once it has stopped, and snapshots are yet to be written.
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
         with _start_worker(model, choices.options) as backend:
             _try_out(backend, policy.settings)
             server = web_server(create_app(backend, policy))

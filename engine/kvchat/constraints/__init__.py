@@ -2,6 +2,7 @@
 
 from kvchat.constraints.base import Constraint
 from kvchat.constraints.json_schema import JsonSchema
+from kvchat.constraints.spec import OutputSpec
 from kvchat.constraints.text import Choice, Grammar, Regex
 
-__all__ = ["Choice", "Constraint", "Grammar", "JsonSchema", "Regex"]
+__all__ = ["Choice", "Constraint", "Grammar", "JsonSchema", "OutputSpec", "Regex"]

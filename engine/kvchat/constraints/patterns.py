@@ -46,7 +46,7 @@ def translate(pattern: str) -> str:
     return _PIECE.sub(respell, pattern)
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=64)  # Rust's engine keeps each within 10 MB.
 def searcher(pattern: str) -> Search:
     """Raises ValueError for a pattern that is malformed."""
     translated = translate(pattern)

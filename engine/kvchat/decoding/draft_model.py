@@ -5,32 +5,28 @@ from collections.abc import Iterator
 import numpy as np
 
 from kvchat.cache.blocks import as_tokens, shared_length
-from kvchat.decoding.drafts import MAX_DRAFT, Guess
-from kvchat.decoding.lookup import Lookup
+from kvchat.decoding.guess import MAX_DRAFT, Guess
 from kvchat.decoding.stepper import Stepper
-from kvchat.prompt.vocabulary import Vocabulary
-from kvchat.runtime.base import Runtime
+from kvchat.runtime.base import Runtime, run_alone
 
 _TRUSTED_LOOKUP = 0.6
 _WORTH_GOING_ON = 0.3
 _READ_FOR_A_GUESS = 10  # A guess saves about the time in which the model reads this many tokens.
 
 
-class DraftModel(Lookup):
+class DraftModel:
     """Lookup is free, so it still goes first wherever it has a long match.
 
     The model reads what it has missed only once the guesses that it forwent would have paid for
     that, so a short reply to a long prompt does without it.
     """
 
-    def __init__(self, vocabulary: Vocabulary, runtime: Runtime, window: int) -> None:
-        super().__init__(vocabulary)
+    def __init__(self, runtime: Runtime, window: int) -> None:
         self._window = min(window, runtime.profile.context)
         self._sequence = runtime.open(self._window)
         self._forgone = 0
 
-    def guess(self, tokens: list[int], *, guided: bool) -> Iterator[Guess]:
-        looked_up = list(super().guess(tokens, guided=guided))
+    def guess(self, tokens: list[int], looked_up: list[Guess]) -> Iterator[Guess]:
         trusted = looked_up and looked_up[0].prior > _TRUSTED_LOOKUP
         if trusted or len(tokens) + MAX_DRAFT >= self._window:
             yield from looked_up
@@ -43,7 +39,7 @@ class DraftModel(Lookup):
         self._forgone = 0
         self._sequence.truncate(known)
         stepper = Stepper(self._sequence, tokens, limit=self._window)
-        logits = stepper.logits()
+        logits = run_alone(stepper.logits())
         chance = 1.0
         while True:
             token = int(logits.argmax())
@@ -53,4 +49,4 @@ class DraftModel(Lookup):
             if (chance := chance * prior) < _WORTH_GOING_ON:
                 return
             stepper.push(token)
-            logits = stepper.logits()
+            logits = run_alone(stepper.logits())

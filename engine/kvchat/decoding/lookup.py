@@ -7,7 +7,7 @@ from itertools import cycle, islice, takewhile
 import numpy as np
 from numpy.typing import NDArray
 
-from kvchat.decoding.drafts import MAX_DRAFT, Guess
+from kvchat.decoding.guess import MAX_DRAFT, Guess
 from kvchat.decoding.quotes import Quotes
 from kvchat.prompt.vocabulary import Vocabulary
 from kvchat.runtime.vision import FIRST_IMAGE_ID
@@ -20,11 +20,8 @@ _LONGEST_EDIT = 3
 
 
 class Lookup:
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, prompt: list[int]) -> None:
         self._vocabulary = vocabulary
-        self.begin([])
-
-    def begin(self, prompt: list[int]) -> None:
         self._start = len(prompt)
         self._known = np.array(prompt, np.int64)
         self._quotes = Quotes(self._vocabulary, prompt)

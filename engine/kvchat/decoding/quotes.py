@@ -7,7 +7,7 @@ import re
 from functools import cached_property
 from itertools import takewhile
 
-from kvchat.decoding.drafts import END_OF_VALUE, Guess
+from kvchat.decoding.guess import END_OF_VALUE, Guess
 from kvchat.prompt.vocabulary import Vocabulary
 
 _SEARCHED_TOKENS = 1000

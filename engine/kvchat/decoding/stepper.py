@@ -5,14 +5,16 @@ needed, and carries every token that is still waiting plus a draft of what may c
 that a grammar forced, drafts and exact mode's padding therefore need no code of their own.
 """
 
-from collections.abc import Iterator
-from time import perf_counter
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kvchat.decoding.drafts import Drafter
-from kvchat.decoding.grammar.matcher import Matcher
-from kvchat.runtime.base import Logits, Sequence
+from kvchat.runtime.base import Feed, Logits, Sequence
+
+if TYPE_CHECKING:
+    from kvchat.decoding.drafts import Drafter
+    from kvchat.decoding.grammar.matcher import Matcher
 
 DEFAULT_CHUNK = 256
 
@@ -26,9 +28,13 @@ class Stepper:
         limit: int,
         exact: bool = False,
         chunk_size: int | None = None,
-        drafter: Drafter | None = None,
+        drafter: "Drafter | None" = None,
+        on_prefill: Callable[[int], None] = lambda computed: None,
     ) -> None:
-        """`sequence` holds a proper prefix of `prompt`. The tokens will number `limit` at most."""
+        """`sequence` holds a proper prefix of `prompt`. The tokens will number `limit` at most.
+
+        `on_prefill` is called before each pass over the prompt.
+        """
         self.abilities = abilities = sequence.abilities
         self.tokens = list(prompt)
         self.computed = len(sequence.tokens)
@@ -38,32 +44,23 @@ class Stepper:
         self._limit = limit
         self._exact = exact
         self._drafter = drafter if abilities.drafts else None
+        self._on_prefill = on_prefill
         chunk = min(chunk_size or abilities.chunk_limit or DEFAULT_CHUNK, limit)
         self._chunk = min(chunk, abilities.chunk_limit or chunk) if abilities.append else limit
         self._rows: Logits = np.empty((0, 0), np.float32)
         self._rows_follow = 0  # The number of tokens that the first row comes after.
 
-    def prefill(self) -> Iterator[int]:
-        """Run all but the last chunk of what is waiting, and yield the count before each.
-
-        The last chunk is left for `logits`, so that forced tokens can ride along with it.
-        """
-        self._align()
-        yield self.computed
-        while (end := self._chunk_end()) < len(self.tokens):
-            self._pass(end, [])
-            yield self.computed
-
-    def logits(self, matcher: Matcher | None = None) -> Logits:
+    async def logits(self, matcher: "Matcher | None" = None) -> Logits:
         """What follows `tokens`. A draft keeps to the `matcher`."""
         row = len(self.tokens) - self._rows_follow
         if self.computed == len(self.tokens) and 0 <= row < len(self._rows):
             return self._rows[row]  # type: ignore[no-any-return]
-        self.computed = min(self.computed, len(self.tokens) - 1)
-        for _ in self.prefill():
-            pass
-        draft = self._draft(matcher)
-        self._pass(len(self.tokens), draft)
+        reusable = min(self.computed, len(self.tokens) - 1)
+        self.computed = self._sequence.keepable(reusable, len(self.tokens))
+        self._sequence.truncate(self.computed)
+        while (end := self._chunk_end()) < len(self.tokens):
+            await self._pass(end, [])
+        await self._pass(len(self.tokens), self._draft(matcher))
         self.passes += 1
         return self._rows[0]  # type: ignore[no-any-return]
 
@@ -87,31 +84,28 @@ class Stepper:
         self._sequence.close()
         self.computed = 0
 
-    def _align(self) -> None:
-        self.computed = self._sequence.keepable(self.computed, len(self.tokens))
-        self._sequence.truncate(self.computed)
-
     def _chunk_end(self) -> int:
         end = self._sequence.pass_end(self.tokens, self.computed + self._chunk)
         # Long RoPE looks at the length so far, so a long prompt must be long from its first pass.
         switch = self._sequence.abilities.rope_switch
         return max(end, switch + 1) if switch and len(self.tokens) > switch else end
 
-    def _draft(self, matcher: Matcher | None) -> list[int]:
+    def _draft(self, matcher: "Matcher | None") -> list[int]:
         if self._drafter is None:
             return []
         waiting = len(self.tokens) - self.computed
         room = self._limit - len(self.tokens) - 1
         return self._drafter.propose(self.tokens, waiting, room, matcher, padded=self._exact)
 
-    def _pass(self, end: int, draft: list[int]) -> None:
+    async def _pass(self, end: int, draft: list[int]) -> None:
+        if not self.passes:
+            self._on_prefill(self.computed)
         # A single row takes other kernels than several do, and they round differently.
         draft = draft or ([0] if self._exact else [])
         fed = self.tokens[self.computed : end] + draft
         self._sequence.truncate(self.computed)
         self._sequence.reserve(end + len(draft))
-        began = perf_counter()
-        self._rows = self._sequence.feed(fed, rows=len(draft) + 1)
+        self._rows = await Feed(self._sequence, fed, rows=len(draft) + 1)
         if self._drafter:
-            self._drafter.costs.record(end, len(fed), perf_counter() - began)
+            self._drafter.stats.record_pass(end, len(fed), self._sequence.last_pass_seconds)
         self.computed = self._rows_follow = end

@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 
 import numpy as np
 
-from kvchat.agent.chat import Chat
+from kvchat.chat.chat import Chat
 from kvchat.doctor.finding import Verdict
 from kvchat.engine import Engine
 from kvchat.errors import SetupError
@@ -61,7 +61,7 @@ def template(engine: Engine) -> Outcome:
 
 
 def eos(engine: Engine) -> Outcome:
-    stops, decode = engine.language.stop_tokens, engine.template.vocabulary.decode
+    stops, decode = engine.model.text.stop_tokens, engine.template.vocabulary.decode
     if not stops:
         return "wrong", "neither the config nor the template names an end token"
     named = ", ".join(f"{token} {decode([token])!r}" for token in sorted(stops))

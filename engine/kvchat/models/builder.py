@@ -32,7 +32,10 @@ def build(checkpoint: Path, folder: Path, precision: str, target: str, reason: s
         precision = _FOR_DIRECTML.get(precision, precision)
     failure = _run(checkpoint, folder, precision, target)
     if "invalid choice: 'int8'" in failure:  # Older builders have four bits and no eight.
-        return build(checkpoint, folder, "int4", target, reason)
+        raise SetupError(
+            f"{reason}, and this version of OGA's builder can't convert to int8. "
+            "Choose --precision int4 or fp32, or upgrade onnxruntime-genai."
+        )
     if failure:
         raise SetupError(f"{reason}, and OGA's builder failed on it: {failure}")
     return precision

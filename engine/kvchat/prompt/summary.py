@@ -1,11 +1,11 @@
 """The `summarize` overflow policy: the turns that leave the window become a summary."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from hashlib import blake2b
 
-from kvchat.events import Event, Progress, final_reply
+from kvchat.events import OnProgress, Progress, Reply
 from kvchat.messages import Message
 from kvchat.prompt.outline import Cuts, Outline
 from kvchat.prompt.window import summarized, summary_tokens
@@ -27,24 +27,25 @@ class Summaries:
         self._latest: tuple[object, str] = (None, "")
         """What the last summary covers, and its text. It holds until the cut moves."""
 
-    def up_to(
+    async def up_to(
         self,
         request: Request,
         outline: Outline,
         cuts: Cuts,
-        generate: Callable[[Request], Iterator[Event]],
-    ) -> Generator[Progress, None, str]:
+        generate: Callable[[Request], Awaitable[Reply]],
+        on_progress: OnProgress,
+    ) -> str:
         head, window = outline.head, outline.window
-        covered = (window, cuts, head, outline.turns(0, cuts[-1]))
+        covered = (request.scope, window, cuts, head, outline.turns(0, cuts[-1]))
         if covered == self._latest[0]:
             return self._latest[1]
         summary = ""
         for done, (start, stop) in enumerate(zip((0, *cuts), cuts, strict=False)):
             messages = (*summarized(head, summary), *outline.turns(start, stop), _QUESTION)
-            key = blake2b(repr((window, messages)).encode()).digest()
+            key = blake2b(repr((request.scope, window, messages)).encode()).digest()
             if key not in self._known:
-                yield Progress("summarize", done, len(cuts))
-                reply = final_reply(generate(_asking(request, messages, window)))
+                on_progress(Progress("summarize", done, len(cuts)))
+                reply = await generate(_asking(request, messages, window))
                 if reply.finish == "cancelled":
                     return summary
                 self._known[key] = reply.text.strip()

@@ -9,9 +9,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from kvchat.errors import InputError, KvchatError
+from kvchat.errors import KvchatError, reads_only_text
 from kvchat.messages import Message, ToolCall, ToolSpec
-from kvchat.options import DEFAULT_VISION_MODEL
 from kvchat.prompt.dialects import CHANNELS, THINK_TAGS, dialect_of, thinking_of
 from kvchat.prompt.jinja import JinjaTemplate
 from kvchat.prompt.vocabulary import Vocabulary
@@ -66,9 +65,7 @@ class Template:
 
     def seeing(self) -> Vision:
         if self.vision is None:
-            raise InputError(
-                f"This model reads only text. For images, choose one like {DEFAULT_VISION_MODEL}."
-            )
+            raise reads_only_text()
         return self.vision
 
     @cached_property

@@ -6,11 +6,13 @@ one see the same prompt.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from kvchat.errors import InputError, WindowError
-from kvchat.messages import Message, clipped
+from kvchat.messages import Message, ToolSpec, clipped, is_clipped
 from kvchat.prompt.outline import Cuts, Outline, dropped
 from kvchat.prompt.pictures import encode_with_images
+from kvchat.prompt.rounds import shortened
 from kvchat.prompt.template import Template, with_system_text
 from kvchat.request import Request
 
@@ -18,6 +20,7 @@ _MARKUP_TOKENS = 4  # About what a template adds to each message.
 _MAX_CHARACTERS_PER_TOKEN = 100
 _REMEMBERED_SIZES = 100_000
 _SMALLEST_RESULT = 8
+_MARKER_CHARACTERS = 40  # A result as short as this is no longer than the marker for it.
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,12 @@ class Prompt:
     ids: list[int]
     cuts: Cuts = ()
     opens_thinking: bool = False
+    summarized: bool = False
+    dropped_rounds: int = 0
+    clipped_results: int = 0
+    """In the last turn."""
+    storable_tokens: int | None = None
+    """How many of the first tokens may be written to disk, if not all."""
 
     @property
     def dropped_turns(self) -> int:
@@ -56,31 +65,57 @@ class Fitter:
         outline = self.outline(request, window)
         room = window - min(request.settings.max_tokens or window // 4, window // 2)
         spare = summary_tokens(window) + 12 if request.settings.overflow == "summarize" else 0
+        head = outline.head
         for cuts in outline.candidates():
             turns = outline.turns(dropped(cuts))
-            prompt = self._encode(request, self._kept(outline.head, turns, window // 3), window)
+            prompt = self._encode(
+                request, [*head, *self._clipped(request, turns, window // 3)], window
+            )
             if len(prompt.ids) <= room - (spare if cuts else 0):
                 return replace(prompt, cuts=cuts)
-        # The last turn alone is too long. Only its tools' results may give way.
-        limit = window // 4
-        while len(prompt.ids) > room and limit > _SMALLEST_RESULT and len(turns) > 1:
-            limit //= 2
-            prompt = self._encode(request, self._kept(outline.head, turns, limit), window)
+        if len(prompt.ids) > room and len(turns) > 1:
+            prompt = self._fit_last_turn(request, head, turns, window, room)
         return self._checked(replace(prompt, cuts=cuts), window)
 
     def with_summary(self, request: Request, window: int, bare: Prompt, summary: str) -> Prompt:
         """The same cut with a summary of what went, unless even that doesn't fit."""
         outline = self.outline(request, window)
-        head, turns = summarized(outline.head, summary), outline.turns(bare.dropped_turns)
-        prompt = self._encode(request, self._kept(head, turns, window // 3), window)
-        return replace(prompt, cuts=bare.cuts) if len(prompt.ids) < window * 7 // 8 else bare
+        turns = self._clipped(request, outline.turns(bare.dropped_turns), window // 3)
+        prompt = self._encode(request, [*summarized(outline.head, summary), *turns], window)
+        if not summary or len(prompt.ids) >= window * 7 // 8:
+            return bare
+        return replace(prompt, cuts=bare.cuts, summarized=True)
 
     def outline(self, request: Request, window: int) -> Outline:
         self._latest = self._latest.of(request.messages, window, self._size)
         return self._latest
 
-    def _kept(self, head: Sequence[Message], turns: Sequence[Message], limit: int) -> list[Message]:
-        return [*head, *(self._clipped(message, limit) for message in turns)]
+    def _fit_last_turn(
+        self,
+        request: Request,
+        head: Sequence[Message],
+        turn: Sequence[Message],
+        window: int,
+        room: int,
+    ) -> Prompt:
+        """Old rounds give way first, and only then is the newest result clipped further."""
+        kept = self._clipped(request, turn, window // 3)
+        emptied = dict(zip(map(id, kept), self._clipped(request, turn, 0), strict=True))
+        left_out = 0
+        forms = shortened(
+            kept, window, lambda one: self._size(one, window), lambda one: emptied[id(one)]
+        )
+        for messages, left_out in forms:
+            prompt = self._encode(request, [*head, *messages], window)
+            if len(prompt.ids) <= room:
+                return replace(prompt, dropped_rounds=left_out)
+            kept = messages
+        limit = window // 4
+        while True:
+            prompt = self._encode(request, [*head, *self._clipped(request, kept, limit)], window)
+            limit = limit * 3 // 4
+            if len(prompt.ids) <= room or limit < _SMALLEST_RESULT:
+                return replace(prompt, dropped_rounds=left_out)
 
     def _size(self, message: Message, window: int) -> int:
         text = _text_of(message)
@@ -95,14 +130,21 @@ class Fitter:
             size += len(self._template.seeing().spell(image))
         return min(size, window // 3 if message.role == "tool" else window)
 
-    def _clipped(self, message: Message, limit: int) -> Message:
-        if message.role != "tool" or len(message.content.encode(errors="replace")) <= limit:
-            return message
-        ids = self._plain(message.content[: limit * _MAX_CHARACTERS_PER_TOKEN])
-        if len(ids) <= limit:
-            return message
-        kept = self._vocabulary.decode(ids[:limit]).rstrip("\ufffd")
-        return replace(message, content=clipped(message.content, kept))
+    def _clipped(self, request: Request, messages: Sequence[Message], limit: int) -> list[Message]:
+        """With each tool's result cut to `limit` tokens."""
+        kept, first_lines = [], {}
+        for message in messages:
+            if message.tool_calls:
+                first_lines = _first_lines(message, request.tools)
+            content = message.content
+            if message.role == "tool" and len(content) > max(limit // 4, _MARKER_CHARACTERS):
+                ids = self._plain(content[: limit * _MAX_CHARACTERS_PER_TOKEN + 1])
+                if len(ids) > limit:
+                    start = self._vocabulary.decode(ids[:limit]).rstrip("\ufffd")
+                    content = clipped(content, start, first_lines.get(message.call_id))
+                    message = replace(message, content=content)
+            kept.append(message)
+        return kept
 
     def _plain(self, text: str) -> list[int]:
         return self._vocabulary.encode(self._vocabulary.escape(text))
@@ -110,12 +152,30 @@ class Fitter:
     def _encode(self, request: Request, messages: Sequence[Message], window: int) -> Prompt:
         _refuse_hopeless(sum(len(_text_of(message)) for message in messages), window)
         text = self._template.render(request, messages)
+        _refuse_hopeless(len(text), window)  # Now with the tools, and with any thinking.
         thinking = self._template.thinking
         opens = thinking is not None and text.rstrip().endswith(thinking.openers)
         if images := [image for message in messages for image in message.images]:
             ids = encode_with_images(text, images, self._vocabulary, self._template.seeing())
-            return Prompt(ids, opens_thinking=opens)
-        return Prompt(self._vocabulary.encode(text), opens_thinking=opens)
+        else:
+            ids = self._vocabulary.encode(text)
+        last_turn = takewhile(lambda message: message.role != "user", reversed(messages))
+        clips = sum(message.role == "tool" and is_clipped(message.content) for message in last_turn)
+        storable = self._storable_tokens(request, messages, window, ids)
+        return Prompt(ids, opens_thinking=opens, clipped_results=clips, storable_tokens=storable)
+
+    def _storable_tokens(
+        self, request: Request, messages: Sequence[Message], window: int, ids: list[int]
+    ) -> int | None:
+        for index, message in enumerate(messages):
+            if message.storable is not None:
+                start = Message(
+                    message.role, message.content[: message.storable], images=message.images
+                )
+                public = self._encode(request, [*messages[:index], start], window).ids
+                pairs = zip(public, ids, strict=False)
+                return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        return None
 
     def _raw(self, raw: str | tuple[int, ...], window: int) -> Prompt:
         if not isinstance(raw, str):
@@ -141,6 +201,13 @@ class Fitter:
 def _text_of(message: Message) -> str:
     """About what a template writes of it. Most leave old thinking out."""
     return message.text + "".join(f"{call.name} {call.arguments}" for call in message.tool_calls)
+
+
+def _first_lines(message: Message, tools: Sequence[ToolSpec]) -> dict[str, int]:
+    """By a call's id, where its page begins. A tool reads by pages if it takes `first_line`."""
+    paged = {tool.name for tool in tools if "first_line" in tool.parameters.get("properties", ())}
+    lines = {c.id: c.arguments.get("first_line", 1) for c in message.tool_calls if c.name in paged}
+    return {call: line for call, line in lines.items() if isinstance(line, int)}
 
 
 def _refuse_hopeless(characters: int, window: int) -> None:

@@ -2,11 +2,11 @@
 
 from dataclasses import asdict, replace
 from datetime import date
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, TypeAdapter, ValidationError
 
-from kvchat.constraints import Choice, Constraint, Grammar, JsonSchema, Regex
+from kvchat.constraints import Constraint, OutputSpec
 from kvchat.errors import (
     InputError,
     JsonPath,
@@ -47,7 +47,12 @@ _FIGURES = {
     "passes",
     "cache",
     "explanation",
+    "call_refused",
+    "exact",
     "dropped_turns",
+    "summarized",
+    "dropped_rounds",
+    "clipped_results",
     "prompt_ids",
     "completion_ids",
     "verification",
@@ -71,14 +76,14 @@ class Extras(BaseModel):
 
     @classmethod
     def of(cls, request: Request) -> "Extras":
-        output, settings = request.output, request.settings
-        own_grammar = output and not isinstance(output, JsonSchema | Regex | Choice)
+        settings = request.settings
+        spec = OutputSpec.of(request.output) if request.output else None
+        # A schema travels in OpenAI's own `response_format`.
+        output = {spec.kind: spec.source} if spec and spec.kind != "json_schema" else {}
         return cls(
             # Any hint is in the messages already, and this client can see which turns are dropped.
             settings=settings.given() | {"hint": False, "overflow": settings.overflow},
-            regex=output.pattern if isinstance(output, Regex) else None,
-            choice=tuple(output.options) if isinstance(output, Choice) else None,
-            grammar=output.lark if output and own_grammar else None,
+            **output,
             raw=request.raw,
             today=request.today,
             chat_id=request.chat_id,
@@ -93,8 +98,8 @@ class Extras(BaseModel):
             raise InputError(first_fault(error, NAME)) from None
 
     def outputs(self) -> list[Constraint]:
-        kinds: Any = ((Regex, self.regex), (Choice, self.choice), (Grammar, self.grammar))
-        return [kind(source) for kind, source in kinds if source is not None]
+        given = self.model_dump(include={"regex", "choice", "grammar"}, exclude_none=True)
+        return [OutputSpec(cast(Any, kind), source).constraint() for kind, source in given.items()]
 
 
 def notice(event: Progress | Started) -> Json:

@@ -1,10 +1,11 @@
 """What the cache and the decoder may ask of any runtime."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Coroutine, Generator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
+from time import perf_counter
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,7 @@ from xxhash import xxh3_64_intdigest
 from kvchat.models.profile import Profile
 from kvchat.runtime.vision import Vision
 
+T = TypeVar("T")
 Logits = NDArray[np.float32]
 KV = NDArray[np.float32]
 """[2 * layers, heads, positions, head size]: each layer's keys, then its values."""
@@ -72,6 +74,7 @@ class Sequence(ABC):
         self.tokens: list[int] = []
         self.passes: list[Pass] = []
         """How the tokens came to be here, kept where the KV itself can't be read back."""
+        self.last_pass_seconds = 0.0
         self._peak = 0
 
     def keepable(self, count: int, goal: int) -> int:
@@ -100,12 +103,13 @@ class Sequence(ABC):
 
     def feed(self, tokens: list[int], rows: int = 1) -> Logits:
         """Run one pass, and return the logits that follow each of its last `rows` tokens."""
-        start = len(self.tokens)
+        start, began = len(self.tokens), perf_counter()
         try:
             logits = self._run(tokens, rows)
         except BaseException:
             self.close()  # There is no telling how far the device got.
             raise
+        self.last_pass_seconds = perf_counter() - began
         self.tokens += tokens
         self._peak = max(self._peak, len(self.tokens))
         if not self.abilities.snapshots:
@@ -132,21 +136,57 @@ class Sequence(ABC):
         """Append after `self.tokens`, first discarding whatever the device holds beyond them."""
 
 
-class Runtime(Protocol):
+@dataclass(frozen=True)
+class Feed:
+    """One sequence's part of a pass. A coroutine awaits it, and gets the logits."""
+
+    sequence: Sequence
+    tokens: list[int]
+    rows: int = 1
+    """For how many of the last tokens the logits are wanted."""
+
+    def __await__(self) -> Generator["Feed", Logits, Logits]:
+        return (yield self)
+
+
+def run_alone(work: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine to its end, giving each of its feeds a pass of its own."""
+    try:
+        feed = work.send(None)
+        while True:
+            feed = work.send(feed.sequence.feed(feed.tokens, feed.rows))
+    except StopIteration as end:
+        result: T = end.value
+        return result
+
+
+class Runtime(ABC):
     profile: Profile
     abilities: Abilities
     device: str
     identity: str
     """Equal for two runtimes only if each can use the other's keys and values."""
 
-    @property
-    def vision(self) -> Vision | None:
-        """None for a model that reads only text."""
+    vision: Vision | None
+    """None for a model that reads only text."""
 
+    @abstractmethod
     def open(self, window: int) -> Sequence: ...
 
+    def run(self, feeds: list[Feed]) -> list[Logits | Exception]:
+        """The logits for each feed, or its failure, which the other feeds don't share."""
+        outcomes: list[Logits | Exception] = []
+        for feed in feeds:
+            try:
+                outcomes.append(feed.sequence.feed(feed.tokens, feed.rows))
+            except Exception as error:
+                outcomes.append(error)
+        return outcomes
+
+    @abstractmethod
     def open_batch(self, size: int, window: int, adapter: Adapter | None) -> Batch:
         """Several sequences in step. Only benchmarks use this."""
 
+    @abstractmethod
     def adapter(self, name: str) -> Adapter:
         """Raises InputError if the model has none of that name."""

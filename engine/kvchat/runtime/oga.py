@@ -23,7 +23,7 @@ from kvchat.models.profile import Profile
 from kvchat.models.providers import ACCELERATORS, Provider
 from kvchat.models.store import GRAPH_VERSION, fingerprint
 from kvchat.options import EngineOptions
-from kvchat.runtime.base import Abilities, Adapter, Batch, Logits, Sequence
+from kvchat.runtime.base import Abilities, Adapter, Batch, Logits, Runtime, Sequence
 from kvchat.runtime.feature_table import FeatureTable
 from kvchat.runtime.oga_adapters import AdapterFiles
 from kvchat.runtime.oga_processor import MARKERS, ProcessedSequence, Processor
@@ -46,9 +46,7 @@ _SINGLE_APPEND_DEVICES = ("DML", "DirectML", "QNN", "QnnWithSharedMemory")
 _NEUTRAL_SEARCH = {"do_sample": False, "min_length": 0, "repetition_penalty": 1.0, "num_beams": 1}
 
 
-class OgaRuntime:
-    profile: Profile
-    abilities: Abilities
+class OgaRuntime(Runtime):
     _model: Any
     _adapters: Any
     _processor: Any = None

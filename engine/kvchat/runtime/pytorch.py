@@ -15,12 +15,12 @@ from kvchat.errors import InputError, SetupError, TurnError
 from kvchat.models.profile import Profile
 from kvchat.models.store import fingerprint
 from kvchat.options import EngineOptions
-from kvchat.runtime.base import KV, Abilities, Adapter, Batch, Logits, Sequence
+from kvchat.runtime.base import KV, Abilities, Adapter, Batch, Logits, Runtime, Sequence
 
 _NO_ADAPTERS = "Adapters need an OGA model that was made for them, and an oga recipe."
 
 
-class TorchRuntime:
+class TorchRuntime(Runtime):
     vision = None
 
     def __init__(self, folder: Path, options: EngineOptions) -> None:

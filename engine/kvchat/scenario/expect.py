@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Self
 
+import regex
 from pydantic import AfterValidator, Field, model_validator
 
 from kvchat.events import CacheKind
@@ -12,6 +13,7 @@ from kvchat.scenario.record import Ending, Record
 from kvchat.scenario.strict import Strict
 
 _SHOWN_CHARACTERS = 300
+_MATCH_SECONDS = 2
 
 
 def _check_pattern(pattern: str) -> str:
@@ -104,7 +106,10 @@ class Expect(Strict):
     reused_ratio: Figure = None
     completion_tokens: Figure = None
     passes: Figure = None
+    exact: bool | None = None
     dropped_turns: Figure = None
+    dropped_rounds: Figure = None
+    clipped_results: Figure = None
     ttft_ms: Figure = None
     total_ms: Figure = None
     prompt_ids: list[int] | None = None
@@ -142,8 +147,11 @@ class Expect(Strict):
                 yield _miss("not_contains", f"no {show(phrase)}", text[start:])
         if self.equals is not None and text.strip() != self.equals.strip():
             yield _miss("equals", show(self.equals), text)
-        if self.matches is not None and not re.search(self.matches, text):
-            yield _miss("matches", f"/{self.matches}/", text)
+        try:
+            if self.matches and not regex.search(self.matches, text, timeout=_MATCH_SECONDS):
+                yield _miss("matches", f"/{self.matches}/", text)
+        except TimeoutError:
+            yield f"matches: /{self.matches}/ took more than {_MATCH_SECONDS} s on this reply"
 
     def _of_structure(self, record: Record) -> Iterator[str]:
         if "value" in self.model_fields_set and not _is_subset(self.value, record.value):

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from kvchat import openai_format
-from kvchat.agent.tools import Tool
 from kvchat.errors import InputError, suggest
 from kvchat.files import parse_json
 from kvchat.messages import Message, Role, ToolCall
 from kvchat.scenario.script import Given, Scenario, Turn
 from kvchat.scenario.toolbox import as_result, check_tool_choice
 from kvchat.settings import Settings
+from kvchat.tools.tool import Tool
 
 Json = dict[str, Any]
 

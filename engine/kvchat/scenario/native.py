@@ -6,9 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from kvchat.agent.chat import user_message
-from kvchat.agent.mcp_config import read_servers
-from kvchat.agent.tools import Tool
+from kvchat.chat.chat import user_message
 from kvchat.constraints import Choice, Constraint, Grammar, JsonSchema, Regex
 from kvchat.errors import InputError, suggest
 from kvchat.files import read_content, read_json
@@ -19,6 +17,8 @@ from kvchat.scenario.expect import Label
 from kvchat.scenario.script import CacheAction, Fork, Given, Rewind, Scenario, Step, Turn
 from kvchat.scenario.strict import at
 from kvchat.scenario.toolbox import as_result, check_tool_choice
+from kvchat.tools.mcp_config import read_servers
+from kvchat.tools.tool import Tool
 
 
 def read_native(value: Any, path: Path, name: str) -> Scenario:

@@ -57,6 +57,7 @@ def _runner(config: pytest.Config) -> Runner:
             model=option.kvchat_model,
             endpoint=option.kvchat_endpoint,
             allow_code=option.kvchat_allow_code,
+            allow_files=option.kvchat_allow_files,
             approve_tools=option.kvchat_approve_tools,
         )
         config.add_cleanup(runner.close)

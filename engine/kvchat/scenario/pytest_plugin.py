@@ -21,6 +21,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--kvchat-endpoint", metavar="URL", help="Use an OpenAI-compatible server.")
     add("--kvchat-verify", action="store_true", help="Check each turn's cache against a cold run.")
     add("--kvchat-allow-code", action="store_true", help="Allow Python tools and MCP servers.")
+    add("--kvchat-allow-files", action="store_true", help="Allow any file to go to an endpoint.")
     add("--kvchat-approve-tools", action="store_true", help="Approve every call of an MCP tool.")
 
 

@@ -4,7 +4,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt
 
-from kvchat.events import CacheKind, ClosedPaths, Finish, Reply, Verification
+from kvchat.errors import KvchatError
+from kvchat.events import CacheKind, ClosedPaths, Finish, Reply, Verification, notes_on
 
 Ending = Literal[Finish, "error"]
 _TRACE = {"prompt_ids", "completion_ids"}
@@ -46,7 +47,11 @@ class Record(BaseModel):
     passes: NonNegativeInt | None = None
     cache: CacheKind | None = None
     cache_reason: str | None = None
+    exact: bool | None = None
     dropped_turns: NonNegativeInt | None = None
+    summarized: bool | None = None
+    dropped_rounds: NonNegativeInt | None = None
+    clipped_results: NonNegativeInt | None = None
     ttft_ms: NonNegativeFloat | None = None
     total_ms: NonNegativeFloat | None = None
     verification: Verification | None = None
@@ -59,6 +64,18 @@ class Record(BaseModel):
     def of(cls, reply: Reply, **identity: Any) -> Self:
         shared = {name: getattr(reply, name) for name in cls.model_fields if hasattr(reply, name)}
         return cls(**shared, **identity)
+
+    @classmethod
+    def of_failure(cls, error: KvchatError, **identity: Any) -> Self:
+        """With what the turn had written and done by then."""
+        so_far = error.reply or Reply()
+        calls = tuple(map(CallRecord.model_validate, so_far.tool_calls))
+        return cls(finish="error", error=str(error), text=so_far.text, tool_calls=calls, **identity)
+
+    @property
+    def notes(self) -> list[str]:
+        """What was cut short, left out or made up."""
+        return notes_on(self)
 
     @property
     def problems(self) -> tuple[str, ...]:

@@ -4,19 +4,17 @@ from collections import defaultdict
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from datetime import date
-from itertools import chain
 from typing import Any, Self
 
-from kvchat.agent.chat import Chat
-from kvchat.agent.tools import Tool
 from kvchat.backend import Backend
+from kvchat.chat.chat import Chat
 from kvchat.errors import KvchatError, TurnError
-from kvchat.events import Done, OnProgress, Progress, Reply
-from kvchat.messages import Message
+from kvchat.events import Done, Event, OnProgress, Progress, Reply
 from kvchat.scenario.record import Record
 from kvchat.scenario.script import CacheAction, Fork, Given, Rewind, Scenario, Turn
 from kvchat.scenario.stage import OpenBackend, Stage
-from kvchat.scenario.toolbox import open_tools
+from kvchat.scenario.toolbox import check_files, open_tools
+from kvchat.tools.tool import Tool
 
 DEFAULTS: Mapping[str, Any] = {"max_tokens": 512, "temperature": 0, "exact": True}
 
@@ -30,6 +28,7 @@ class Runner:
         settings: Mapping[str, Any] | None = None,
         trace: bool = False,
         allow_code: bool = False,
+        allow_files: bool = False,
         approve_tools: bool = False,
         on_progress: OnProgress = lambda progress: None,
         on_note: Callable[[str], None] = lambda note: None,
@@ -40,6 +39,7 @@ class Runner:
         self.settings = dict(settings or {})
         self.trace = trace
         self.allow_code = allow_code
+        self.allow_files = allow_files
         self.approve_tools = approve_tools
         self.on_progress = on_progress
         self.on_note = on_note
@@ -51,6 +51,8 @@ class Runner:
         """
         with open_tools(scenario, self.on_note, allow_code=self.allow_code) as tools:
             self.stage.begin(self.model or scenario.model)
+            if not (self.allow_files or self.stage.is_local):
+                check_files(scenario)
             yield from _Play(self, scenario, tools).records()
 
     def close(self) -> None:
@@ -64,15 +66,19 @@ class Runner:
 
 
 class _Play:
-    """One scenario in progress. It holds no backend, so that a restart can free the old one."""
+    """One scenario in progress."""
 
     def __init__(self, runner: Runner, scenario: Scenario, tools: list[Tool]) -> None:
         self._runner = runner
         self._scenario = scenario
         self._tools = tools
         self._today = date.today()
-        self._chats: defaultdict[str, list[tuple[Message, ...]]] = defaultdict(list)
-        """The messages of each turn of each chat. A turn that failed has none."""
+        self._chats: dict[str, Chat] = {}
+        self._starts: defaultdict[str, list[int]] = defaultdict(list)
+        """For each of a chat's turns in the scenario, where it is in the chat's own turns.
+
+        The two differ once a turn has failed, and so left no history.
+        """
         self._earlier: dict[str, Record] = {}
         self._not_done: list[str] = []
         """Actions that the backend can't do. They fail the next turn, which relies on them."""
@@ -84,21 +90,24 @@ class _Play:
                 case Turn():
                     yield from self._turn(step)
                 case Given():
-                    self._chats[step.chat].append(step.messages)
+                    chat = self._chat(step.chat)
+                    self._starts[step.chat].append(len(chat.turns))
+                    chat.messages += step.messages
                 case Rewind():
-                    del self._chats[step.chat][step.turns_kept :]
+                    self._chat(step.chat).rewind(self._starts[step.chat][step.turns_kept])
+                    del self._starts[step.chat][step.turns_kept :]
                 case Fork():
-                    self._chats[step.name] = list(self._chats[step.chat])
+                    self._chats[step.name] = self._chat(step.chat).fork()
+                    self._starts[step.name] = list(self._starts[step.chat])
                 case CacheAction(name):
                     if not (stage.restart() if name == "restart" else stage.clear_cache()):
                         self._not_done.append(f"{name}: can't be done to a server's cache")
 
     def _turn(self, turn: Turn) -> Generator[Record, None, None]:
-        history = self._chats[turn.chat]
+        chat, starts = self._chat(turn.chat), self._starts[turn.chat]
         if not turn.retry:
-            history.append(turn.recorded)
-        chat = self._chat(turn, list(chain.from_iterable(history[:-1])))
-        start = len(chat.messages)
+            starts.append(len(chat.turns))
+        settings = {**DEFAULTS, **self._scenario.settings, **turn.settings, **self._runner.settings}
         identity: dict[str, Any] = {
             "scenario": self._scenario.name,
             "turn": turn.label,
@@ -107,36 +116,46 @@ class _Play:
             "user": turn.user,
         }
         try:
-            reply = self._ask(chat, turn)
+            reply = self._read(self._stream(chat, turn, settings))
         except KvchatError as error:
             fatal = not (isinstance(error, TurnError) or turn.expect.wants_error)
-            text = error.reply.text if error.reply else ""
-            record = Record(finish="error", error=str(error), text=text, fatal=fatal, **identity)
+            record = Record.of_failure(error, fatal=fatal, **identity)
             yield self._judged(turn, record)
             if fatal:
                 raise
         else:
-            history[-1] = turn.recorded or tuple(chat.messages[start:])
             record = Record.of(reply, **identity)
-            yield self._judged(turn, record, *_cache_faults(reply, chat.settings.verify))
+            yield self._judged(turn, record, *_cache_faults(reply, bool(settings.get("verify"))))
+        if turn.recorded:
+            chat.rewind(starts[-1])
+            chat.messages += turn.recorded
 
-    def _chat(self, turn: Turn, past: list[Message]) -> Chat:
-        runner, scenario = self._runner, self._scenario
-        chat = Chat(
-            runner.stage.backend,
-            scenario.system,
-            tools=self._tools,
-            approve=lambda call: runner.approve_tools,
-            messages=past,
-            **{**DEFAULTS, **scenario.settings, **turn.settings, **runner.settings},
-        )
-        chat.id, chat.today = turn.chat, self._today
+    def _chat(self, name: str) -> Chat:
+        runner = self._runner
+        if name not in self._chats:
+            self._chats[name] = Chat(
+                runner.stage,
+                self._scenario.system,
+                tools=self._tools,
+                approve=lambda call: runner.approve_tools,
+            )
+        chat = self._chats[name]
+        chat.id, chat.today = name, self._today
         return chat
 
-    def _ask(self, chat: Chat, turn: Turn) -> Reply:
-        *given, prompt = turn.messages
-        chat.messages += given
-        events = chat.stream(prompt, output=turn.output, tool_choice=turn.tool_choice)
+    def _stream(
+        self, chat: Chat, turn: Turn, settings: dict[str, Any]
+    ) -> Generator[Event, None, None]:
+        question, *rounds = turn.messages
+        options: dict[str, Any] = settings | {
+            "output": turn.output,
+            "tool_choice": turn.tool_choice,
+        }
+        if turn.retry and len(chat.turns) > self._starts[turn.chat][-1]:
+            return chat.stream_retry(rounds=rounds, **options)
+        return chat.stream(question, rounds=rounds, **options)
+
+    def _read(self, events: Generator[Event, None, None]) -> Reply:
         with closing(events):
             for event in events:
                 if isinstance(event, Progress):

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from kvchat.agent.tools import Tool
 from kvchat.constraints import Constraint
 from kvchat.messages import Message
 from kvchat.scenario.expect import Expect, Label
+from kvchat.tools.tool import Tool
 
 
 @dataclass(frozen=True)

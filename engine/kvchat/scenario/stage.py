@@ -2,13 +2,16 @@
 
 import gc
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
+from threading import Event as Flag
 from typing import Protocol, runtime_checkable
 
-from kvchat.backend import Backend
+from kvchat.backend import Backend, ModelInfo
 from kvchat.errors import KvchatError
+from kvchat.events import Event
+from kvchat.request import Request
 
 OpenBackend = Callable[[str | None, Path], Backend]
 """Takes the model that a scenario names, if any, and the folder for its snapshots."""
@@ -46,6 +49,20 @@ class Stage:
                 self._unavailable[self._model] = error
                 raise
         return self._backend
+
+    @property
+    def info(self) -> ModelInfo:
+        return self.backend.info
+
+    def generate(
+        self, request: Request, cancel: Flag | None = None
+    ) -> Generator[Event, None, None]:
+        """Chats hold the stage and not its backend, so that a restart can free the old one."""
+        return self.backend.generate(request, cancel)
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.backend, _Local)
 
     def begin(self, model: str | None) -> None:
         """Have the model ready, with an empty cache."""

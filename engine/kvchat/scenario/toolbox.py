@@ -9,13 +9,13 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
-from kvchat.agent.mcp import McpServers
-from kvchat.agent.tools import Tool
 from kvchat.errors import InputError, suggest
 from kvchat.messages import ToolSpec
 from kvchat.request import Request
 from kvchat.scenario.script import Scenario, Turn
 from kvchat.scenario.strict import at
+from kvchat.tools.mcp import McpServers
+from kvchat.tools.tool import Tool
 
 
 def as_result(value: Any) -> str:
@@ -35,6 +35,18 @@ def check_allowed(scenario: Scenario, *, allow_code: bool) -> None:
             f"{scenario.path} wants to {' and '.join(wishes)}. If you trust the file, "
             "pass --allow-code (under pytest, --kvchat-allow-code)."
         )
+
+
+def check_files(scenario: Scenario) -> None:
+    """A stranger's scenario could name any file, and an endpoint would be sent it."""
+    folders = (scenario.path.parent.resolve(), Path.cwd().resolve())
+    for path in sorted(scenario.attachments):
+        if not any(map(path.resolve().is_relative_to, folders)):
+            raise InputError(
+                f"{scenario.path} would send {path.resolve()} to the endpoint, which is outside "
+                "its own folder and the working folder. If you trust the file, pass "
+                "--allow-files (under pytest, --kvchat-allow-files)."
+            )
 
 
 @contextmanager

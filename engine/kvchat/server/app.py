@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from time import time
 from typing import Annotated, Any
 
@@ -10,24 +11,27 @@ from fastapi import Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from kvchat.backend import Backend
 from kvchat.errors import KvchatError
 from kvchat.openai_format import Json
 from kvchat.remote import extension
+from kvchat.server.bodies import Bodies
 from kvchat.server.completion import Completion
 from kvchat.server.faults import RefusalError, json_response
-from kvchat.server.guard import Guard
+from kvchat.server.guard import Guard, key_of
 from kvchat.server.line import Line
 from kvchat.server.orders import Order, check_model, read_order
 from kvchat.server.place import Place
-from kvchat.server.policy import BODY_SECONDS, MAX_BODY_BYTES, Policy
+from kvchat.server.policy import Policy
+from kvchat.worker import Worker
 
 
 def create_app(backend: Backend, policy: Policy) -> FastAPI:
     app = _guarded_app(policy)
-    line = Line(backend, policy.queue)
+    line, bodies = Line(backend, policy.queue), Bodies()
+    reviver = ThreadPoolExecutor(1, "reviver")
+    revival: Future[None] | None = None
     # Schemas and images take time and memory to read: off the loop, and one request at a time.
     reader = ThreadPoolExecutor(1, "reader")
     listing = {
@@ -40,10 +44,14 @@ def create_app(backend: Backend, policy: Policy) -> FastAPI:
 
     async def admitted(http: Request) -> AsyncIterator[tuple[Order, Place]]:
         """Holds a place until the response has ended, however it ends."""
-        with line.place() as place:
-            order = await asyncio.get_running_loop().run_in_executor(
-                reader, read_order, await _body(http), policy, backend.info
-            )
+        line.check_room()
+        with ExitStack() as holding:
+            # A slow sender holds no place, or a few of them could keep everyone else out.
+            async with bodies.read(http) as body:
+                place = holding.enter_context(line.place())
+                order = await asyncio.get_running_loop().run_in_executor(
+                    reader, read_order, body, key_of(http.headers, policy), policy, backend.info
+                )
             work = (line.run(order.request, place), _watch_client(http, place))
             tasks = [asyncio.create_task(job) for job in work]
             try:
@@ -71,8 +79,15 @@ def create_app(backend: Backend, policy: Policy) -> FastAPI:
         return listing
 
     @app.get("/health")
-    async def health() -> Json:
-        return {"status": "ok", "requests": line.length}
+    async def health() -> Response:
+        nonlocal revival
+        status = backend.health if isinstance(backend, Worker) else "ok"
+        # Whoever watches this route sends no requests to a server that is down, so none would come
+        # to start the next child.
+        if isinstance(backend, Worker) and status == "down" and (not revival or revival.done()):
+            revival = reviver.submit(backend.revive)
+        figures = {"status": status, "requests": line.length}
+        return json_response(figures, 200 if status == "ok" else 503)
 
     return app
 
@@ -94,24 +109,6 @@ async def _refuse(http: Request, error: Exception) -> Response:
         message = f"There is no {http.method} {http.url.path}. The routes are {routes}."
         error = RefusalError(error.status_code, "unknown_route", message)
     return RefusalError.of(error).response()
-
-
-async def _body(http: Request) -> bytes:
-    limit = f"The body is larger than the limit of {MAX_BODY_BYTES // 2**20} MB."
-    too_large = RefusalError(413, "body_too_large", limit)
-    if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            async for piece in http.stream():
-                body += piece
-                if len(body) > MAX_BODY_BYTES:
-                    raise too_large
-    except (TimeoutError, ClientDisconnect):
-        late = f"The body didn't arrive within {BODY_SECONDS} seconds."
-        raise RefusalError(408, "body_timeout", late) from None
-    return bytes(body)
 
 
 async def _watch_client(http: Request, place: Place) -> None:

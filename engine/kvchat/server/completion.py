@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import replace
 from time import time
 from uuid import uuid4
 
@@ -86,9 +85,7 @@ class Completion:
     def _figures(self, reply: Reply) -> Json:
         if not self._order.with_extras:
             return {}
-        # The quote is of the closest cached prompt, which may be another client's.
-        unquoted = reply.explanation and replace(reply.explanation, quote="")
-        return {extension.NAME: extension.figures(replace(reply, explanation=unquoted)) | self._cut}
+        return {extension.NAME: extension.figures(reply) | self._cut}
 
 
 def _finish(reply: Reply) -> str:

@@ -29,7 +29,7 @@ class Guard:
         if origin is not None and origin not in self._policy.origins:
             message = f"Pages from '{origin}' may call only a server started with --allow-origin."
             return RefusalError(403, "foreign_origin", message)
-        if path != "/health" and not self._has_key(headers.get("authorization", "")):
+        if path != "/health" and self._policy.api_keys and not key_of(headers, self._policy):
             message = "Send this server's key in the header 'Authorization: Bearer KEY'."
             return RefusalError(401, "invalid_api_key", message)
         return None
@@ -40,12 +40,12 @@ class Guard:
         except ValueError:
             return host in self._hosts
 
-    def _has_key(self, authorization: str) -> bool:
-        if self._policy.api_key is None:
-            return True
-        scheme, _, key = authorization.partition(" ")
-        same = compare_digest(key.strip().encode(), self._policy.api_key.encode())
-        return same and scheme.lower() == "bearer"
+
+def key_of(headers: Headers, policy: Policy) -> str:
+    """Which of the server's keys a request has, if any."""
+    scheme, _, given = headers.get("authorization", "").partition(" ")
+    same = [key for key in policy.api_keys if compare_digest(given.strip().encode(), key.encode())]
+    return same[0] if same and scheme.lower() == "bearer" else ""
 
 
 def _without_port(host: str) -> str:

@@ -21,11 +21,14 @@ class Line:
         self._turn = asyncio.Lock()
         self.length = 0
 
-    @contextmanager
-    def place(self) -> Iterator[Place]:
+    def check_room(self) -> None:
         if self.length > self._capacity:
             message = f"The model is busy, and the queue of {self._capacity} is full. Try again."
             raise RefusalError(429, "queue_full", message)
+
+    @contextmanager
+    def place(self) -> Iterator[Place]:
+        self.check_room()
         place = Place()
         self.length += 1
         try:

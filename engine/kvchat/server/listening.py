@@ -2,11 +2,15 @@
 
 import socket
 from ipaddress import ip_address
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
 
 from kvchat.errors import InputError, SetupError
+from kvchat.server.policy import BODY_SECONDS
+
+_TICKS_A_SECOND = 10
 
 
 def listen(host: str, port: int, *, has_key: bool) -> socket.socket:
@@ -52,6 +56,18 @@ def web_server(app: FastAPI) -> uvicorn.Server:
 
 
 class _Server(uvicorn.Server):
+    _unheard: frozenset[object] = frozenset()
+
+    async def on_tick(self, counter: int) -> bool:
+        """Hang up on a client that never finishes its headers. uvicorn would wait for ever."""
+        if counter % (BODY_SECONDS * _TICKS_A_SECOND) == 0:
+            connections: Any = self.server_state.connections
+            unheard = frozenset(one for one in connections if one.cycle is None)
+            for connection in unheard & self._unheard:
+                connection.transport.abort()
+            self._unheard = unheard
+        return await super().on_tick(counter)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Hang up on every client, which cancels its work. uvicorn would wait for each reply."""
         for connection in list(self.server_state.connections):

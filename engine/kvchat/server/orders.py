@@ -1,6 +1,8 @@
 """Reads the body of a chat completion. A parameter is honoured, harmless or refused."""
 
+import json
 from dataclasses import dataclass, replace
+from hashlib import sha256
 from typing import Any
 
 from kvchat import openai_format
@@ -28,11 +30,12 @@ _HONOURED = (
     "tool_choice",
     "parallel_tool_calls",
     "response_format",
+    "prompt_cache_key",
     "reasoning_effort",
     "chat_template_kwargs",
     extension.NAME,
 )
-_HARMLESS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "prediction")
+_HARMLESS = ("user", "metadata", "safety_identifier", "prediction")
 _ONLY_VALUE: dict[str, Any] = {
     "n": 1,
     "frequency_penalty": 0,
@@ -58,13 +61,15 @@ class Order:
     one_call: bool
 
 
-def read_order(data: bytes, policy: Policy, model: ModelInfo) -> Order:
+def read_order(data: bytes, api_key: str, policy: Policy, model: ModelInfo) -> Order:
     body = _parameters(data)
     check_model(field_of(body, "model", str, default=""), policy, model)
     extras = extension.Extras.read(body.get(extension.NAME, {}))
     settings = _settings(body, extras, policy, model)
+    messages = openai_format.messages_from_openai(
+        body.get("messages", []), images=model.reads_images is not False
+    )
     output = _output(body, extras)
-    messages = openai_format.messages_from_openai(body.get("messages", []))
     request = Request(
         messages=_hinted(messages, output.hint() if output and settings.hint else ""),
         settings=settings,
@@ -74,6 +79,7 @@ def read_order(data: bytes, policy: Policy, model: ModelInfo) -> Order:
         raw=extras.raw,
         today=extras.today,
         chat_id=extras.chat_id,
+        scope=_scope(api_key, field_of(body, "prompt_cache_key", str, default="")),
         faults=extras.faults,
     )
     options = field_of(body, "stream_options", dict, default={})
@@ -94,6 +100,11 @@ def check_model(name: str, policy: Policy, model: ModelInfo) -> None:
             "Ask for that or for 'default', or start it with --alias."
         )
         raise RefusalError(404, "model_not_found", message, "model")
+
+
+def _scope(api_key: str, cache_key: str) -> str:
+    """Never the empty one, which private chats have."""
+    return sha256(json.dumps([api_key, cache_key]).encode()).hexdigest()
 
 
 def _parameters(data: bytes) -> Json:

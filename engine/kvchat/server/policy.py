@@ -5,12 +5,17 @@ from dataclasses import dataclass, field
 from kvchat.settings import Settings
 
 MAX_BODY_BYTES = 32 * 2**20
+MAX_UNREAD_BYTES = 8 * MAX_BODY_BYTES
+"""Of all the bodies that are arriving, or waiting to be read."""
 BODY_SECONDS = 60
+SILENCE_SECONDS = 10
+"""How long a client may pause in the middle of its request."""
 
 
 @dataclass(frozen=True)
 class Policy:
-    api_key: str | None = field(default=None, repr=False)
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    """Each has a cache scope of its own. With none, anyone may call."""
     hosts: tuple[str, ...] = ()
     """Names that clients may reach the server by, beyond localhost."""
     origins: tuple[str, ...] = ()

@@ -2,23 +2,23 @@
 
 from collections.abc import Generator
 from contextlib import closing, suppress
-from functools import partial
 from pathlib import Path
 from threading import Event as Flag
-from typing import Any, Self, cast
+from threading import RLock
+from typing import Any, Literal, Self, cast
 
 from kvchat.backend import CacheState, ModelInfo
+from kvchat.errors import InputError
 from kvchat.events import Event, OnProgress
 from kvchat.options import DEFAULT_MODEL
 from kvchat.request import Request
-from kvchat.turnstile import Turnstile
 from kvchat.worker.process import Process, WorkerError
 
 
 class Worker:
-    """An Engine in a child process. It answers one request at a time; other threads wait.
+    """An Engine in a child process. Threads may share it.
 
-    If the child dies, the running request raises WorkerError and the next one starts a new child.
+    If the child dies or gets stuck, its requests raise WorkerError and the next starts a new one.
     """
 
     def __init__(
@@ -33,12 +33,19 @@ class Worker:
         self._options = options
         self._folder: str | Path | None = None
         self._on_progress = on_progress
-        self._turnstile = Turnstile()
+        self._starting = RLock()
+        self._closed = False
         self._process, self.info = self._start()
 
     @property
     def alive(self) -> bool:
         return self._process.alive
+
+    @property
+    def health(self) -> Literal["ok", "stalled", "down"]:
+        if not self.alive:
+            return "down"
+        return "stalled" if self._process.watchdog.stalled else "ok"
 
     @property
     def pid(self) -> int:
@@ -48,28 +55,31 @@ class Worker:
         self, request: Request, cancel: Flag | None = None
     ) -> Generator[Event, None, None]:
         """Stream one reply. See Backend for the contract."""
-        return self._turnstile.admit(partial(self._reply, request, cancel), cancel or Flag())
+        cancelled = cancel is not None and cancel.is_set()
+        yield from self._living().call("generate", request, cancelled, cancel=cancel)
 
     def cache_state(self) -> CacheState:
-        with self._turnstile.idle():
-            return cast(CacheState, self._finish(self._living().call("cache_state")))
+        return cast(CacheState, self._finish(self._living().call("cache_state")))
 
     def clear_cache(self, chat_id: str | None = None) -> None:
         """Forget what is cached, on disk too: everything, or what one chat stored."""
-        with self._turnstile.idle():
-            self._finish(self._living().call("clear_cache", chat_id))
+        self._finish(self._living().call("clear_cache", chat_id))
 
     def reopen_cache(self, folder: str | Path | None = None) -> None:
         """Lose all that isn't on disk, as a restart would, and go on with this snapshot folder."""
-        with self._turnstile.idle():
-            self._finish(self._living().call("reopen_cache", folder))
-            self._folder = folder
+        self._finish(self._living().call("reopen_cache", folder))
+        self._folder = folder
+
+    def revive(self) -> None:
+        """Replace a child that has ended now, and not at the next request."""
+        self._living()
 
     def close(self) -> None:
         """Finish writing snapshots, and end the child."""
-        self._turnstile.close()
+        with self._starting:
+            was_closed, self._closed = self._closed, True
         try:
-            if self._process.alive:
+            if self.health == "ok" and not was_closed:
                 with suppress(WorkerError):
                     self._finish(self._process.call("close"))
         finally:
@@ -81,25 +91,26 @@ class Worker:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _reply(self, request: Request, cancel: Flag | None) -> Generator[Event, None, None]:
-        process = self._living()
-        yield from process.call("generate", request, cancel and cancel.is_set(), cancel=cancel)
-
     def _living(self) -> Process:
-        if not self._process.alive:
-            self._process.end()
-            self._process, self.info = self._start()
-            if self._folder:
-                self._finish(self._process.call("reopen_cache", self._folder))
-        return self._process
+        with self._starting:
+            if self._closed:
+                raise InputError("This engine has been closed.")
+            if not self._process.alive:
+                self._process.end()
+                self._process, self.info = self._start()
+                if self._folder:
+                    self._finish(self._process.call("reopen_cache", self._folder))
+            return self._process
 
     def _start(self) -> tuple[Process, ModelInfo]:
         process = Process()
         try:
-            return process, self._finish(process.call("open", self._model, self._options))
+            info = self._finish(process.call("open", self._model, self._options))
         except BaseException:
             process.end()
             raise
+        process.watch()
+        return process, info
 
     def _finish(self, call: Generator[Any, None, Any]) -> Any:
         with closing(call):

@@ -6,14 +6,19 @@ import sys
 from collections import deque
 from collections.abc import Generator
 from contextlib import suppress
+from itertools import count
+from queue import Empty, SimpleQueue
 from threading import Event as Flag
-from threading import Lock, Thread
+from threading import Thread
 from typing import IO, Any, cast
+
+import psutil
 
 from kvchat.errors import InputError, TurnError
 from kvchat.worker import wire
+from kvchat.worker.watchdog import Watchdog
 
-_WATCH_SECONDS = 0.25
+_POLL_SECONDS = 0.02
 
 
 class WorkerError(TurnError):
@@ -21,7 +26,7 @@ class WorkerError(TurnError):
 
 
 class Process:
-    """Takes one call at a time. Only a cancellation is sent from another thread."""
+    """Any number of threads may call it at once."""
 
     def __init__(self) -> None:
         self._popen = subprocess.Popen(
@@ -32,18 +37,21 @@ class Process:
             start_new_session=True,
         )
         self.pid = self._popen.pid
-        self._calls = cast(IO[bytes], self._popen.stdin)
-        self._answers = cast(IO[bytes], self._popen.stdout)
-        self._sending = Lock()
-        self._ticket = 0
+        self.watchdog = Watchdog(self.pid)
+        self._outbox: SimpleQueue[tuple[int, bytes] | None] = SimpleQueue()
+        self._inboxes: dict[int, SimpleQueue[bytes]] = {}
+        self._tickets = count(1)
+        self._hung_up = Flag()
+        self._was_stuck = False
         self._printed: deque[bytes] = deque(maxlen=3)
         self._collector = Thread(target=self._collect, daemon=True)
         self._collector.start()
-        any(line.endswith(wire.GREETING) for line in self._answers)
+        for pump in (self._write, self._read):
+            Thread(target=pump, daemon=True).start()
 
     @property
     def alive(self) -> bool:
-        return self._popen.poll() is None
+        return self._popen.poll() is None and not self._hung_up.is_set()
 
     def call(
         self, method: str, *arguments: Any, cancel: Flag | None = None
@@ -53,59 +61,83 @@ class Process:
             payload = pickle.dumps((method, arguments))
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise InputError(f"This can't be sent to the model's process: {error}.") from None
-        self._ticket = ticket = self._ticket + 1
-        self._send(ticket, payload)
-        over = Flag()
-        if cancel:
-            Thread(target=self._watch, args=(ticket, cancel, over), daemon=True).start()
+        ticket = next(self._tickets)
+        self._inboxes[ticket] = SimpleQueue()
+        self._outbox.put((ticket, payload))
         try:
-            while isinstance(answer := self._receive(ticket), wire.Item):
+            while isinstance(answer := self._receive(ticket, cancel), wire.Item):
                 yield answer.value
         except BaseException:
-            self._send(ticket, b"")  # The next call skips whatever this one still sends.
+            self._outbox.put((ticket, b""))
             raise
         finally:
-            over.set()
+            del self._inboxes[ticket]
         if isinstance(answer, wire.Failure):
             raise answer.error
         return answer.value
 
+    def watch(self) -> None:
+        """From now on, end the child if it gets stuck. While it loads, it has no heartbeat."""
+        Thread(target=self._watch, daemon=True).start()
+
     def end(self) -> None:
         """The child leaves when its pipe closes."""
-        with self._sending, suppress(OSError):
-            self._calls.close()
-        self._answers.close()
+        self._outbox.put(None)
         try:
             self._popen.wait(5)
         except subprocess.TimeoutExpired:
-            self._popen.kill()
+            self._kill()
             self._popen.wait()
 
-    def _send(self, ticket: int, payload: bytes) -> None:
-        # If the child has gone, the next receive says how.
-        with self._sending, suppress(OSError, ValueError):
-            wire.send(self._calls, ticket, payload)
+    def _receive(self, ticket: int, cancel: Flag | None) -> wire.Item | wire.Result | wire.Failure:
+        inbox = self._inboxes[ticket]
+        while not (self._hung_up.is_set() and inbox.empty()):
+            if cancel and cancel.is_set():
+                self._outbox.put((ticket, b""))
+                cancel = None
+            with suppress(Empty):
+                answer = pickle.loads(inbox.get(timeout=_POLL_SECONDS))
+                return cast(wire.Item | wire.Result | wire.Failure, answer)
+        self.end()
+        raise WorkerError(self._obituary())
 
-    def _receive(self, ticket: int) -> wire.Item | wire.Result | wire.Failure:
-        try:
-            while (frame := wire.receive(self._answers))[0] != ticket:
-                pass
-        except EOFError:
-            self.end()
-            raise WorkerError(self._obituary()) from None
-        return cast(wire.Item | wire.Result | wire.Failure, pickle.loads(frame[1]))
+    def _write(self) -> None:
+        """On a thread, since a write waits for a child that is in the middle of a pass."""
+        with suppress(OSError), cast(IO[bytes], self._popen.stdin) as calls:
+            while frame := self._outbox.get():
+                wire.send(calls, *frame)
+                del frame  # It may be large, and the next may be long in coming.
 
-    def _watch(self, ticket: int, cancel: Flag, over: Flag) -> None:
-        while not over.is_set():
-            if cancel.wait(_WATCH_SECONDS):
-                self._send(ticket, b"")
-                return
+    def _read(self) -> None:
+        with suppress(EOFError, OSError), cast(IO[bytes], self._popen.stdout) as answers:
+            any(line.endswith(wire.GREETING) for line in answers)
+            while True:
+                ticket, payload = wire.receive(answers)
+                self.watchdog.heard()
+                if inbox := self._inboxes.get(ticket):
+                    inbox.put(payload)
+        self._hung_up.set()
+
+    def _watch(self) -> None:
+        while not self._hung_up.wait(wire.HEARTBEAT_SECONDS):
+            self.watchdog.tick()
+            if self.watchdog.stuck:
+                self._was_stuck = True
+                self._kill()
+
+    def _kill(self) -> None:
+        with suppress(psutil.Error):
+            for inner in psutil.Process(self.pid).children():
+                inner.kill()
+        self._popen.kill()
 
     def _collect(self) -> None:
         with cast(IO[bytes], self._popen.stderr) as printed:
             self._printed.extend(line[:300] for line in printed if line.strip())
 
     def _obituary(self) -> str:
+        if self._was_stuck:
+            return "The model's process was stuck, and has been ended."
         self._collector.join(1)
         status = self._popen.returncode
         how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"

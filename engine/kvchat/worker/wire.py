@@ -1,15 +1,19 @@
 """What a Worker and its child send each other: numbered frames of pickle.
 
-Each call has a ticket. The child answers with any number of Item, then one Result or Failure.
-From the parent, an empty frame cancels the call with that ticket.
+Each call has a ticket, and several may be open at once. The child answers with any number of Item,
+then one Result or Failure. From the parent, an empty frame cancels the call with that ticket. From
+the child, an empty frame with ticket 0 says that it isn't stuck.
 """
 
 import struct
 from dataclasses import dataclass
 from typing import IO, Any
 
-GREETING = b"kvchat worker 1\n"
+GREETING = b"kvchat worker 2\n"
 """The child's first words, which set the frames apart from whatever Python printed at start."""
+HEARTBEAT_SECONDS = 1.0
+LONGEST_STEP_SECONDS = 300
+"""A pass that is still computing after this long is taken to be stuck."""
 
 _HEADER = struct.Struct("<QQ")
 

@@ -90,7 +90,7 @@ class ChatApp(App[None]):
     def action_interrupt(self) -> None:
         if self.session.live:
             self.bridge.stop()
-        elif self.main.composer.text:
+        elif self.main.composer.draft:
             self.main.composer.clear()
         else:
             self.notify("Ctrl+Q quits.")
@@ -171,7 +171,7 @@ class ChatApp(App[None]):
     def take_back(self, draft: str, editing: str | None) -> None:
         if not (editing and self._edit(editing, draft)):
             composer = self.main.composer
-            composer.write("\n".join(filter(None, [draft, composer.text])))
+            composer.write("\n".join(filter(None, [draft, composer.draft])))
 
     def _edit(self, turn_id: str, text: str) -> bool:
         ids = [turn.id for turn in self.session.conversation.turns]
@@ -187,6 +187,6 @@ class ChatApp(App[None]):
     def _begin(self, command: str) -> None:
         """A draft that is in the way stays within reach of the Up key."""
         composer = self.main.composer
-        composer.sent += [composer.text] * bool(composer.text)
+        composer.sent += [composer.draft] * bool(composer.text)
         composer.write(f"{command} ")
         composer.focus()

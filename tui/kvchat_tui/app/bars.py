@@ -15,14 +15,14 @@ _SHORTEST_BAR = 8
 class TitleBar(LinesView):
     def show(self, session: Session) -> None:
         colors, setup, slot = self.tints, session.conversation.setup, session.slot
-        name = (slot.info.name if slot.info else slot.model or "").rstrip("/\\")
+        name = (slot.loaded.name if slot.loaded else slot.model or "").rstrip("/\\")
         facts = [name.replace("\\", "/").rpartition("/")[2]]
-        facts += [slot.info.precision or "", slot.info.device] if slot.info else []
+        facts += [slot.loaded.precision or "", slot.loaded.device] if slot.loaded else []
         modes = [
-            setup.rule.label if setup.rule else "",
+            setup.output.label if setup.output else "",
             "tools" if session.toolbox.in_use(setup) else "",
         ]
-        light = colors.error if slot.error else colors.reused if slot.info else colors.prefilled
+        light = colors.error if slot.error else colors.reused if slot.loaded else colors.prefilled
         right = line(
             *((f"{mode}  ", colors.draft) for mode in modes if mode),
             ("● ", light),
@@ -38,7 +38,7 @@ class ContextBar(LinesView):
     """The window as the latest turn left it, and what the draft would add."""
 
     def show(self, session: Session, draft: Count | None) -> None:
-        colors, chat, info = self.tints, session.conversation, session.slot.info
+        colors, chat, info = self.tints, session.conversation, session.slot.loaded
         turns = [*chat.turns[-1:], *([session.live.turn] if session.live else [])]
         turn = next((one for one in reversed(turns) if one.started or one.figures), None)
         prompt = turn and (turn.started or turn.figures)

@@ -17,7 +17,7 @@ class CachePanel(LinesView):
     _shown: object = None
 
     def show(self, session: Session, titles: Mapping[str, str]) -> None:
-        chat, state, info = session.conversation, session.cache, session.slot.info
+        chat, state, info = session.conversation, session.cache, session.slot.loaded
         inputs = (chat.id, id(chat.turns), state, info, titles, self.size, self.tints)
         if inputs == self._shown:
             return

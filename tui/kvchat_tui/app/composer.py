@@ -1,5 +1,6 @@
 """Where the user types: sending, history, completion, and editing an earlier question."""
 
+import re
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -11,6 +12,11 @@ from textual.widgets import OptionList, TextArea
 
 from kvchat import printable
 from kvchat_tui.session.completion import Completion, complete
+
+# A text area redraws all of a line at each key, so the middle of a long text is folded away.
+_FOLDED_FROM = 8000  # characters
+_UNFOLDED_ENDS = 500
+_FOLD = re.compile(r"⟦[\d,]+ characters #\d+⟧")
 
 
 class Menu(OptionList, can_focus=False):
@@ -40,14 +46,21 @@ class Composer(TextArea):
         self._offered: list[Completion] = []
         self._recalled: int | None = None
         self._put_aside = ""
+        self._folds: dict[str, str] = {}
+
+    @property
+    def draft(self) -> str:
+        """The text, with all that is folded away in it."""
+        return _FOLD.sub(lambda fold: self._folds.get(fold[0], fold[0]), self.text)
 
     def write(self, text: str) -> None:
-        self.load_text(_editable(text))
+        self._folds.clear()
+        self.load_text(self._folded(text))
         self.move_cursor(self.document.end)
 
     def begin_edit(self, turn_id: str, text: str, title: str) -> None:
         if not self.editing:
-            self._put_aside = self.text
+            self._put_aside = self.draft
         self.editing, self.border_title = turn_id, title
         self.add_class("-editing")
         self.write(text)
@@ -101,13 +114,13 @@ class Composer(TextArea):
                 self.action_complete()
                 if self.text.endswith(" "):  # It takes arguments.
                     return
-        if line := self.text.rstrip():
+        if line := self.draft.rstrip():
             self.post_message(self.Sent(line, self.editing))
             self.sent.append(line)
             self._reset()
 
     def on_paste(self, event: events.Paste) -> None:
-        event.text = _editable(event.text)
+        event.text = self._folded(event.text)
 
     def on_text_area_changed(self) -> None:
         self._update_menu()
@@ -116,8 +129,17 @@ class Composer(TextArea):
     def _before_cursor(self) -> str:
         return self.get_text_range((0, 0), self.cursor_location)
 
+    def _folded(self, text: str) -> str:
+        text = _editable(text)
+        if len(text) < _FOLDED_FROM:
+            return text
+        middle = text[_UNFOLDED_ENDS:-_UNFOLDED_ENDS]
+        fold = f"⟦{len(middle):,} characters #{len(self._folds) + 1}⟧"
+        self._folds[fold] = middle
+        return text[:_UNFOLDED_ENDS] + fold + text[-_UNFOLDED_ENDS:]
+
     def _update_menu(self) -> None:
-        recalled = self._recalled is not None and self.text == self.sent[self._recalled]
+        recalled = self._recalled is not None and self.draft == self.sent[self._recalled]
         self._offer([] if recalled else complete(self._before_cursor))
 
     def _offer(self, completions: list[Completion]) -> None:
@@ -137,7 +159,7 @@ class Composer(TextArea):
         if self.editing or not 0 <= position <= len(self.sent):
             return
         if self._recalled is None:
-            self._put_aside = self.text
+            self._put_aside = self.draft
         self._recalled = position if position < len(self.sent) else None
         self.write(self._put_aside if self._recalled is None else self.sent[position])
 

@@ -82,7 +82,7 @@ class ChatScreen(Screen[None]):
         if self._is_new("chat", chat.id):
             self.transcript.viewport.go_to(None)
             self.composer.sent += (t.typed for t in chat.turns if t.typed not in self.composer.sent)
-        if self._is_new("model", session.slot.info):
+        if self._is_new("model", session.slot.loaded):
             self.read_draft()
         if self._is_new("answering", session.live is not None):
             self.refresh_bindings()
@@ -100,10 +100,10 @@ class ChatScreen(Screen[None]):
     @work(exclusive=True)
     async def read_draft(self) -> None:
         await asyncio.sleep(_TYPING_PAUSE)
-        info = self.bridge.session.slot.info
+        info = self.bridge.session.slot.loaded
         self._draft = await asyncio.to_thread(
             self._draft_reader.read,
-            self.composer.text,
+            self.composer.draft,
             info.tokenizer_file if info else None,
             self.preview.tints,
         )

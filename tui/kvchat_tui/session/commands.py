@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import kvchat
-from kvchat import InputError, Rule, Settings, parse_json, read_json, read_text, suggest
+from kvchat import InputError, OutputSpec, Settings, parse_json, read_json, read_text, suggest
 from kvchat_tui.session import attachments, figures
 from kvchat_tui.session.session import Session
 
@@ -109,8 +109,7 @@ def _delete(session: Session, name: str) -> None:
     """Delete this chat or another, with its snapshots."""
     chat_id = session.store.find(name) if name else session.conversation.id
     titles = {chat.id: chat.title for chat in session.store.search()}
-    if chat_id not in titles:
-        raise InputError("This chat has not been saved.")
+    titles.setdefault(chat_id, "This chat")  # It has no file, but may have snapshots.
     if session.front.confirm("Delete this chat and its snapshots?", titles[chat_id]):
         session.delete(chat_id)
         session.front.say(f"Deleted {titles[chat_id]}")
@@ -129,7 +128,7 @@ def _model(session: Session, name: str) -> None:
         session.cache = None
         session.slot.load(name.strip('"'))
     else:
-        session.front.say(str(session.slot.info or "No model is loaded yet."))
+        session.front.say(str(session.slot.loaded or "No model is loaded yet."))
 
 
 def _system(session: Session, text: str) -> None:
@@ -160,28 +159,30 @@ def _schema(session: Session, source: str) -> None:
     inline = source.startswith("{")
     schema = parse_json(source, "The schema") if inline else read_json(attachments.expand(source))
     kvchat.JsonSchema(schema)
-    _hold(session, Rule("json_schema", schema))
+    _hold(session, OutputSpec("json_schema", schema))
 
 
 def _regex(session: Session, pattern: str) -> None:
     """Hold replies to a regular expression."""
-    _hold(session, Rule("regex", pattern))
+    _hold(session, OutputSpec("regex", pattern))
 
 
 def _choice(session: Session, options: str) -> None:
     """Hold replies to one of these."""
-    _hold(session, Rule("choice", [option.strip() for option in options.split("|")]))
+    _hold(session, OutputSpec("choice", [option.strip() for option in options.split("|")]))
 
 
 def _grammar(session: Session, source: str) -> None:
     """Hold replies to a Lark grammar."""
     inline = re.match(r"start\s*:", source)
-    _hold(session, Rule("grammar", source if inline else read_text(attachments.expand(source))))
+    _hold(
+        session, OutputSpec("grammar", source if inline else read_text(attachments.expand(source)))
+    )
 
 
 def _free(session: Session, _: str) -> None:
     """Let replies be free text again."""
-    session.set_up(rule=None)
+    session.set_up(output=None)
     session.front.say("Replies are free text.")
 
 
@@ -234,10 +235,10 @@ def _index(session: Session, number: str) -> int:
     return index
 
 
-def _hold(session: Session, rule: Rule) -> None:
-    rule.constraint()
-    session.set_up(rule=rule)
-    session.front.say(f"Replies are held to this {rule.label}, until /free.")
+def _hold(session: Session, output: OutputSpec) -> None:
+    output.constraint()
+    session.set_up(output=output)
+    session.front.say(f"Replies are held to this {output.label}, until /free.")
 
 
 COMMANDS = {

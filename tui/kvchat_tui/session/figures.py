@@ -5,12 +5,10 @@ from collections.abc import Mapping, Sequence
 
 from kvchat import CacheState, ToolCall, Turn
 
-_ENDINGS = {"length": "cut short", "closed": "closed early to fit", "cancelled": "stopped"}
 
-
-def ending(turn: Turn) -> str:
-    """How a reply ended, if not by itself."""
-    return _ENDINGS.get(turn.figures.finish, "") if turn.figures else "broken off"
+def notes(turn: Turn) -> list[str]:
+    """What was cut short or left out."""
+    return turn.figures.notes if turn.figures else ["broken off"]
 
 
 def timing(turn: Turn) -> list[str]:
@@ -34,11 +32,7 @@ def reuse(turn: Turn) -> str:
 
 
 def left_out(turn: Turn) -> str:
-    count = turn.figures and turn.figures.dropped_turns
-    if not count:
-        return ""
-    fate = "summarised" if turn.settings.get("overflow") == "summarize" else "dropped"
-    return f"{plural(count, 'earlier turn')} {fate} to fit the window"
+    return next((note for note in notes(turn) if "earlier turn" in note), "")
 
 
 def last_miss(turns: Sequence[Turn]) -> str:

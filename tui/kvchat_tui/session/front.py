@@ -1,5 +1,7 @@
 """What a session asks of whatever shows it."""
 
+import logging
+from collections.abc import Callable
 from typing import Protocol
 
 from kvchat import Event
@@ -24,3 +26,14 @@ class Front(Protocol):
     def copy(self, text: str) -> None: ...
 
     def leave(self) -> None: ...
+
+
+class NoteHandler(logging.Handler):
+    """Passes on what the library has to say, such as the encoding in which it read a file."""
+
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        super().__init__()
+        self._warn = warn
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._warn(record.getMessage())

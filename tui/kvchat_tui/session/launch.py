@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
-from kvchat import Backend, ChatStore, OnProgress, Setup
+from kvchat import Backend, ChatStore, OnProgress, Setup, builtin_tools
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,17 @@ class Launch:
 
     def overriding(self, setup: Setup) -> Setup:
         flags = self.flags
+        # /tools off switches each tool off by name, which the flag has to undo.
+        builtin = (
+            {tool.spec.name for tool in builtin_tools(Path.cwd())}
+            if flags.builtin_tools and setup.switched
+            else ()
+        )
         return replace(
             setup,
             model=flags.model or setup.model,
             system=setup.system if flags.system is None else flags.system,
             settings=setup.settings | flags.settings,
             builtin_tools=setup.builtin_tools or flags.builtin_tools,
+            switched={name: on for name, on in setup.switched.items() if name not in builtin},
         )

@@ -1,32 +1,34 @@
 """The open chat, and what can be done with it. Every change is saved as it is made."""
 
 import json
+import logging
+from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from dataclasses import replace
-from threading import Event as Flag
+from functools import partial
 from typing import Any
 
 from kvchat import (
-    Backend,
     CacheState,
     Chat,
     Conversation,
     Event,
     InputError,
-    Message,
+    KvchatError,
     Pending,
     Settings,
+    Setup,
     SetupError,
+    Started,
     ToolCall,
-    ToolFinished,
     Turn,
     WorkerError,
+    unambiguous,
 )
 from kvchat_tui.session import figures
 from kvchat_tui.session.attachments import question_from
-from kvchat_tui.session.front import Front
+from kvchat_tui.session.front import Front, NoteHandler
 from kvchat_tui.session.launch import Launch
-from kvchat_tui.session.live import Live, broken_off
 from kvchat_tui.session.slot import Caching, ModelSlot
 from kvchat_tui.session.toolbox import Toolbox
 
@@ -40,14 +42,18 @@ class Session:
         self.store = launch.store
         self.slot = ModelSlot(launch.open_backend, front.warn)
         self.toolbox = Toolbox(launch.mcp_servers, front.warn)
-        self.live: Live | None = None
         self.cache: CacheState | None = None
-        self._chat: Chat | None = None
-        self._cancel = Flag()
+        self._notes = NoteHandler(front.warn)
+        self._cancelled = self._may_have_snapshots = False
         self.conversation: Conversation
-        self.new()
+        self._open(Conversation(launch.new_setup))
+
+    @property
+    def live(self) -> Pending | None:
+        return self._chat.pending
 
     def start(self) -> None:
+        logging.getLogger("kvchat.notes").addHandler(self._notes)
         self.toolbox.start()
         try:
             if self.launch.resume:
@@ -61,41 +67,37 @@ class Session:
 
     def close(self) -> None:
         if self._unsaved:
-            self._change()
+            self._save()
+        self._leave()
         self.slot.close()
         self.toolbox.close()
+        logging.getLogger("kvchat.notes").removeHandler(self._notes)
 
     def send(self, typed: str, at: int | None = None) -> None:
         """Ask a question, after the last turn or in place of the turns from `at` on."""
-        turns = self.conversation.turns
-        self._cancel = Flag()
+        turns, self._cancelled = self._chat.turns, False
         try:
             known = () if at is None else turns[at].question.images
             question, missing = question_from(typed, known)
             for name in missing:
                 self.front.warn(f"There is no file {name}, so @{name} was sent as text.")
-            kept = self._answer(typed, question, len(turns) if at is None else at)
-        except BaseException:
-            if self.conversation.turns is turns:
+            self._answer(partial(self._chat.stream, question, typed=typed, replacing=at))
+        finally:
+            if self._chat.turns is turns:
                 self.front.give_back(typed)
-            raise
-        if not kept:
-            self.front.give_back(typed)
 
     def retry(self) -> None:
-        """The old answer stays until there is a new one."""
-        last = self.turn(None)
-        self._cancel = Flag()
-        self._answer(last.typed, last.question, len(self.conversation.turns) - 1)
+        self.turn(None)
+        self._cancelled = False
+        self._answer(self._chat.stream_retry)
 
     def cancel(self) -> None:
-        self._cancel.set()
-        if chat := self._chat:
-            chat.cancel()
+        self._cancelled = True
+        self._chat.cancel()
 
     def undo(self) -> None:
         last = self.turn(None)
-        self._change(turns=self.conversation.turns[:-1])
+        self._chat.undo()
         self.front.give_back(last.typed)
 
     def turn(self, index: int | None) -> Turn:
@@ -107,14 +109,16 @@ class Session:
         return turns[-1 if index is None else index]
 
     def set_up(self, **changes: Any) -> None:
-        self._change(setup=replace(self.conversation.setup, **changes))
+        self._save(replace(self.conversation.setup, **changes))
 
     def new(self) -> None:
-        self._begin(Conversation(self.launch.new_setup))
+        self._leave()
+        self._open(Conversation(self.launch.new_setup))
 
     def fork(self, length: int | None = None) -> None:
-        self._begin(self.conversation.fork(length))
-        self._change()
+        twin = self._chat.fork(length)
+        self._open(Conversation(self._forked_setup(), twin.turns, None, twin.id, twin.today))
+        self._save()
 
     def resume(self, chat_id: str) -> None:
         self._load(chat_id)
@@ -132,11 +136,9 @@ class Session:
             raise InputError("That chat changed in another window just now. Try again.")
 
     def delete(self, chat_id: str) -> None:
-        if isinstance(backend := self.slot.backend, Caching):
-            backend.clear_cache(chat_id)
-        self.store.delete(chat_id)
+        self._erase(chat_id)
         if chat_id == self.conversation.id:
-            self.new()
+            self._open(Conversation(self.launch.new_setup))
         self._look_at_cache()
 
     def revive(self) -> None:
@@ -146,89 +148,60 @@ class Session:
             self.cache = None
             self.slot.load(self.slot.model)
 
-    def _answer(self, typed: str, question: Message, at: int) -> bool:
-        """Whether the chat gained a turn."""
-        before = self.conversation.turns
-        setup = self.conversation.setup
-        self.live = Live(Turn(typed, (question,), settings=setup.settings, rule=setup.rule), at)
-        self._change(pending=Pending(self.live.turn, at))
+    def _answer(self, stream: Callable[..., Generator[Event, None, None]]) -> None:
+        """Ask with what is set up now, which a retry obeys too."""
+        chat, setup = self._chat, self.conversation.setup
+        chat.system, chat.settings = setup.system, Settings().updated(**setup.settings)
+        chat.tools = self.toolbox.active(setup)
+        self.revive()
+        self.slot.load(self.slot.model)
+        self._may_have_snapshots = True
+        last_seen = None
         try:
-            self.revive()
-            self.slot.load(self.slot.model)
-            if backend := self.slot.wait(self._cancel, self._observe):
-                self._converse(backend, self.live)
+            with closing(stream(output=setup.output and setup.output.constraint())) as events:
+                if self._cancelled:
+                    chat.cancel()
+                for event in events:
+                    if isinstance(event, Started) and not self.launch.remote:
+                        self._note_model()
+                    last_seen = chat.pending
+                    self.front.show(event)
         except WorkerError as error:
-            self._recover(Pending(self.live.turn, at))
+            if last_seen and not last_seen.turn.ran_tools and chat.recover(last_seen):
+                self._save()
             self.cache = None
             self.slot.load(self.slot.model)
             raise WorkerError(f"{error} It is being restarted; nothing is lost.") from None
-        finally:
-            self._change(pending=None)
-            self.live = self._chat = None
         self._look_at_cache()
-        return self.conversation.turns is not before
 
-    def _converse(self, backend: Backend, live: Live) -> None:
-        self.set_up(model=None if self.launch.remote else backend.info.name)
-        conversation, setup = self.conversation, self.conversation.setup
-        earlier = conversation.turns[: live.at]
-        past = [message for turn in earlier for message in turn.messages]
-        self._chat = chat = Chat(
-            backend,
-            setup.system,
-            tools=self.toolbox.active(setup),
-            approve=self._approve,
-            messages=past,
-            settings=Settings().updated(**setup.settings),
-        )
-        chat.id, chat.today = conversation.id, conversation.today
-        output = setup.rule and setup.rule.constraint()
-        try:
-            with closing(chat.stream(live.turn.question, output=output)) as events:
-                if self._cancel.is_set():
-                    chat.cancel()
-                for event in events:
-                    self._observe(event)
-        finally:
-            if self.live and (messages := tuple(chat.messages[len(past) :])):
-                turns = (*earlier, replace(self.live.turn, messages=messages))
-                self._change(turns=turns, pending=None)
-
-    def _observe(self, event: Event) -> None:
-        assert self.live
-        self.live = self.live.after(event)
-        if isinstance(event, ToolFinished):  # A tool may have done what can't be done twice.
-            self._change(pending=Pending(self.live.turn, self.live.at))
-        self.front.show(event)
+    def _note_model(self) -> None:
+        if (name := self.slot.info.name) != self.conversation.setup.model:
+            self.set_up(model=name)
 
     def _approve(self, call: ToolCall) -> bool:
-        arguments = json.dumps(call.arguments, indent=2, ensure_ascii=False)
-        return self.launch.approve_tools or self.front.confirm(f"Run {call.name}?", arguments)
-
-    def _recover(self, pending: Pending) -> bool:
-        """Keep a turn that was broken off, unless it would displace finished ones."""
-        turns = self.conversation.turns
-        kept = broken_off(pending.turn) if pending.at >= len(turns) else None
-        turns = (*turns, kept) if kept else turns
-        self.conversation = replace(self.conversation, turns=turns, pending=None)
-        return kept is not None
+        arguments = unambiguous(json.dumps(call.arguments, indent=2, ensure_ascii=False))
+        question = f"Run {unambiguous(call.name)}?"
+        return self.launch.approve_tools or self.front.confirm(question, arguments)
 
     def _load(self, chat_id: str) -> None:
         log = self.store.log(chat_id)
-        self.conversation, faults = log.load()
-        self._log, self._unsaved = log, False
+        saved, faults = log.load()
+        self._leave()
+        self._open(saved)
+        self._log = log
         for fault in faults:
             self.front.warn(fault)
-        if (pending := self.conversation.pending) and not self._recover(pending):
-            self.front.warn(f"This question was not answered: {pending.turn.typed:.200}")
-            self.front.give_back(pending.turn.typed)
+        if saved.pending and not self._chat.recover(saved.pending):
+            self.front.warn(f"This question was not answered: {saved.pending.turn.typed:.200}")
+            self.front.give_back(saved.pending.turn.typed)
+        self.conversation = replace(saved, turns=self._chat.turns, pending=None)
 
     def _tell_setup(self) -> None:
         """A saved chat brings its own, which would otherwise shape replies unannounced."""
         setup, usual = self.conversation.setup, self.launch.new_setup
         kept = []
-        if setup.rule:
-            kept.append(f"replies held to a {setup.rule.label} (/free)")
+        if setup.output:
+            kept.append(f"replies held to a {setup.output.label} (/free)")
         if setup.system and setup.system != usual.system:
             kept.append("its own system text (/system)")
         if own := {k: v for k, v in setup.settings.items() if usual.settings.get(k) != v}:
@@ -238,17 +211,42 @@ class Session:
         if kept:
             self.front.warn(f"This chat goes on with {', '.join(kept)}.")
 
-    def _begin(self, conversation: Conversation) -> None:
-        self.conversation = conversation
+    def _open(self, conversation: Conversation) -> None:
+        chat = Chat(self.slot, approve=self._approve)
+        chat.turns, chat.id, chat.today = conversation.turns, conversation.id, conversation.today
+        chat.on_change = self._save
+        self._chat, self.conversation = chat, conversation
         self._log = self.store.log(conversation.id)
-        self._unsaved = False
+        self._unsaved = self._may_have_snapshots = False
 
-    def _change(self, **changes: Any) -> None:
-        self.conversation = replace(self.conversation, **changes)
+    def _leave(self) -> None:
+        """A chat with no turns has no file, so nobody could delete its snapshots later."""
+        if self.conversation.blank and self._may_have_snapshots:
+            try:
+                self._erase(self.conversation.id, only_snapshots=True)
+            except KvchatError as error:
+                self.front.warn(str(error))
+
+    def _erase(self, chat_id: str, *, only_snapshots: bool = False) -> None:
+        if isinstance(backend := self.slot.backend, Caching) and not self.slot.dead:
+            backend.clear_cache(chat_id)
+        (self.store.delete_snapshots if only_snapshots else self.store.delete)(chat_id)
+
+    def _forked_setup(self) -> Setup:
+        title = f"{self.conversation.title.removesuffix(' (fork)')} (fork)"
+        return replace(self.conversation.setup, title=title)
+
+    def _save(self, setup: Setup | None = None) -> None:
+        chat, setup = self._chat, setup or self.conversation.setup
+        self.conversation = Conversation(setup, chat.turns, chat.pending, chat.id, chat.today)
         try:
             if not self._log.save(self.conversation):
                 self.front.warn("Another window changed this chat, so this one goes on as a fork.")
-                self._begin(self.conversation.fork())
+                chat.id = chat.fork().id
+                self.conversation = replace(
+                    self.conversation, setup=self._forked_setup(), id=chat.id
+                )
+                self._log = self.store.log(chat.id)
                 self._log.save(self.conversation)
             self._unsaved = False
         except SetupError as error:

@@ -1,6 +1,6 @@
 """The model in use. It loads in the background, and can be swapped or brought back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from concurrent.futures import Future, wait
 from threading import Event as Flag
 from threading import Lock, Thread
@@ -9,10 +9,14 @@ from typing import Protocol, runtime_checkable
 from kvchat import (
     Backend,
     CacheState,
+    Done,
+    Event,
     KvchatError,
     ModelInfo,
     OnProgress,
     Progress,
+    Reply,
+    Request,
     SetupError,
     Worker,
 )
@@ -28,6 +32,8 @@ class Caching(Protocol):
 
 
 class ModelSlot:
+    """A backend whose requests wait until the model has loaded."""
+
     def __init__(
         self,
         open_backend: Callable[[str | None, OnProgress], Backend],
@@ -53,13 +59,17 @@ class ModelSlot:
         return loading.exception() if loading and loading.done() else None
 
     @property
-    def info(self) -> ModelInfo | None:
+    def loaded(self) -> ModelInfo | None:
         return backend.info if (backend := self.backend) else None
+
+    @property
+    def info(self) -> ModelInfo:
+        return self.loaded or ModelInfo(self.model or "", "")
 
     def load(self, model: str | None) -> None:
         """Begin to load a model, unless it is the one in use and is well."""
         with self._swapping:
-            names = (self.model, self.info.name) if self.info else (self.model,)
+            names = (self.model, self.info.name)
             if self._loading and model in names and not self.error and not self.dead:
                 return
             previous, self._loading = self._loading, Future()
@@ -71,14 +81,25 @@ class ModelSlot:
         backend = self.backend
         return isinstance(backend, Worker) and not backend.alive
 
-    def wait(self, cancel: Flag, on_progress: OnProgress) -> Backend | None:
-        """The loaded model, or None if cancelled first. Raises what the load raised."""
+    def loading(self, cancel: Flag) -> Generator[Progress, None, None]:
+        """Ends when the model has loaded or has failed to, or at a cancel."""
         while self._loading and not wait([self._loading], timeout=0.05).done:
             if cancel.is_set():
-                return None
+                return
             if progress := self.progress:
-                on_progress(progress)
-        return self._loading.result() if self._loading else None
+                yield progress
+        if self.error:
+            raise self.error
+
+    def generate(
+        self, request: Request, cancel: Flag | None = None
+    ) -> Generator[Event, None, None]:
+        cancel = cancel or Flag()
+        yield from self.loading(cancel)
+        if backend := self.backend:
+            yield from backend.generate(request, cancel)
+        else:
+            yield Done(Reply(finish="cancelled"))
 
     def close(self) -> None:
         """A load that is under way is given up."""

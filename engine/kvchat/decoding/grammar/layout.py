@@ -10,12 +10,15 @@ _MOST_KEYS_TRIED = 200
 _LONGEST = 200  # bytes
 
 
-def usual_text(matcher: Matcher) -> bytes:
-    """From here to the start of the next value. In a value, this assumes that it ends here."""
+def usual_text(matcher: Matcher, indent: bytes) -> bytes:
+    """From here to the start of the next value. In a value, this assumes that it ends here.
+
+    `indent` is the whitespace that the model puts after an opening brace.
+    """
     text = forced_rest_of_string(matcher)
     position = matcher.position.after(text) or matcher.position
     while len(text) < _LONGEST:
-        pieces = (piece for piece in _usual_pieces(matcher, position) if piece)
+        pieces = (piece for piece in _usual_pieces(matcher, position, indent) if piece)
         piece = next((piece for piece in pieces if matcher.admits_text(text + piece)), None)
         if piece is None:
             break
@@ -43,9 +46,8 @@ def rests_of_keys(position: Position, keys: Sequence[str]) -> Iterator[bytes]:
             yield spelling[len(begun) :]
 
 
-def _usual_pieces(matcher: Matcher, position: Position) -> Iterator[bytes]:
+def _usual_pieces(matcher: Matcher, position: Position, indent: bytes) -> Iterator[bytes]:
     """What may come next, the likeliest first."""
-    indent = matcher.model.indent if position.indent is None else position.indent
     depth = len(position.containers)
     if position.last == b":" or (position.last == b"," and b"\n" not in indent):
         gap = b" "

@@ -29,8 +29,6 @@ class Matchers:
     def __init__(self, vocabulary: Vocabulary, size: int, stop_tokens: frozenset[int]) -> None:
         self.vocabulary = vocabulary
         self.stop_tokens = sorted(stop_tokens)
-        self.indent = b""
-        """How the model last laid out an object, which is how it will lay out the next."""
         self._size = max(size, vocabulary.size)
         self._compiled: LRUCache[str, tuple[LLMatcher, int]] = LRUCache(
             _REMEMBERED_CHARACTERS, lambda entry: entry[1]

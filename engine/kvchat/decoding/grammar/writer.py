@@ -7,15 +7,15 @@ back only if that comes to nothing.
 """
 
 import codecs
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from kvchat.decoding.decoder import Decoder, Ended
 from kvchat.decoding.grammar.ending import closed_paths, find_ending
 from kvchat.decoding.grammar.matcher import Matcher, State
 from kvchat.decoding.grammar.position import NUMBER_BYTES
-from kvchat.decoding.pen import Ended, Pen
 from kvchat.decoding.sampling import Sampler
 from kvchat.errors import JsonPath, OutputError
 from kvchat.events import ClosedPaths
@@ -30,43 +30,42 @@ class _Checkpoint(NamedTuple):
 
 
 class GuidedWriter:
-    def __init__(self, pen: Pen, matcher: Matcher, faults: Sequence[JsonPath] = ()) -> None:
+    def __init__(self, decoder: Decoder, matcher: Matcher, faults: Sequence[JsonPath] = ()) -> None:
         """`faults` has, for each earlier attempt, the path of the value that was invalid."""
-        self._pen = pen
+        self._decoder = decoder
         self._matcher = matcher
         self._faults = faults
-        self._start = pen.count
-        self._checkpoints = [_Checkpoint(pen.count, matcher.state)]
+        self._start = decoder.count
+        self._checkpoints = [_Checkpoint(decoder.count, matcher.state)]
         """Each settled point so far."""
         self._may_add_keys = bool(matcher.json and matcher.json.open_rules != matcher.json.rules)
         # Forced tokens may split or spell JSON in another way than the model would. So they are
         # only a draft there, unless the device can't check drafts.
-        self._skips_forced = not matcher.json or not pen.can_draft
+        self._skips_forced = not matcher.json or not decoder.can_draft
 
     @property
     def text(self) -> str:
         return self._since(self._start).decode(errors="replace")
 
-    def write(self) -> Iterator[str]:
-        """Yield the text, once it won't be taken back. Raises Ended if the tokens run out."""
-        pen, shown = self._pen, self._start
-        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    async def write(self, show: Callable[[str], None]) -> None:
+        """Pass the text on, once it won't be taken back. Raises Ended if the tokens run out."""
+        decoder, shown = self._decoder, self._start
+        characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
         while not self._matcher.finished:
-            self._step()
-            if self._matcher.finished and self._matcher.position.number and pen.left:
-                self._follow_spelling(self._sample(None))  # A `3` may yet become `3e-5`.
+            await self._step()
+            if self._matcher.finished and self._matcher.position.number and decoder.left:
+                await self._follow_spelling(
+                    await self._sample(None)
+                )  # A `3` may yet become `3e-5`.
             # A forced opening waits for the first pass, or it would pass for a quick first token.
-            if pen.first_token_at or self._matcher.finished:
-                piece, shown = decoder.decode(self._since(shown)), pen.count
-                if piece:
-                    yield piece
-        if self._matcher.position.indent is not None:
-            self._matcher.model.indent = self._matcher.position.indent
+            if decoder.first_token_at or self._matcher.finished:
+                show(characters.decode(self._since(shown)))
+                shown = decoder.count
 
     def close(self) -> ClosedPaths | None:
         """Take back as little as makes room for a valid ending, and write that, if there is one."""
-        pen, matcher = self._pen, self._matcher
-        limit = latest = pen.count + pen.left
+        decoder, matcher = self._decoder, self._matcher
+        limit = latest = decoder.count + decoder.left
         most_bytes = min((limit - self._start) * _MOST_BYTES_A_TOKEN, _LONGEST_ENDING)
         for written, state in reversed(self._checkpoints):
             if written > latest and written > self._start:
@@ -78,31 +77,31 @@ class GuidedWriter:
             elif written + len(ending) > limit:
                 latest = written - (written + len(ending) - limit) // 4
             else:
-                pen.back_to(written)
+                decoder.back_to(written)
                 self._write(ending)
                 text = matcher.text_of(ending)
                 return closed_paths(state.position, text) if matcher.json else {"$": "cut"}
         return None
 
-    def _step(self) -> None:
+    async def _step(self) -> None:
         matcher = self._matcher
         if self._skips_forced and (forced := matcher.forced()):
             self._accept(forced)
             return
-        wish = self._sample(matcher)
-        if not self._follow(wish) and not self._follow_unlisted_keys(wish):
-            self._accept(self._in_place_of(wish))
+        wish = await self._sample(matcher)
+        if not await self._follow(wish) and not await self._follow_unlisted_keys(wish):
+            self._accept(await self._in_place_of(wish))
 
-    def _follow(self, wish: int) -> bool:
+    async def _follow(self, wish: int) -> bool:
         if self._matcher.admits([wish]):
             self._accept([wish])
             return True
-        return self._matcher.json is not None and self._follow_spelling(wish)
+        return self._matcher.json is not None and await self._follow_spelling(wish)
 
-    def _follow_spelling(self, wish: int) -> bool:
+    async def _follow_spelling(self, wish: int) -> bool:
         """Let the model finish a number or an escape, as in `3e-5`, and ask the grammar again."""
-        pen, matcher = self._pen, self._matcher
-        departure, checkpoint = pen.count, self._checkpoints[-1]
+        decoder, matcher = self._decoder, self._matcher
+        departure, checkpoint = decoder.count, self._checkpoints[-1]
         position = matcher.position
         if not self._may_be_a_spelling(matcher.text_of([wish])):
             return False
@@ -113,16 +112,16 @@ class GuidedWriter:
                 break
             following = position.after(data)
             if following is None or not data or wish in matcher.model.vocabulary.control_tokens:
-                pen.back_to(departure)
+                decoder.back_to(departure)
                 return False
             self._write([wish])
             if (position := following).settled:
                 break
-            wish = self._sample(None)
+            wish = await self._sample(None)
         written, read = self._since(checkpoint.written), list(matcher.tokens)
         accepted = matcher.accept_respelled(checkpoint.state, written, ends_number=ends_number)
-        if not accepted or (pen.count == departure and matcher.tokens == read):
-            pen.back_to(departure)
+        if not accepted or (decoder.count == departure and matcher.tokens == read):
+            decoder.back_to(departure)
             return False
         self._mark()
         return True
@@ -135,31 +134,31 @@ class GuidedWriter:
             return any(matcher.admits_text(before + bytes([byte])) for byte in b"-0123456789")
         return not position.settled or b"\\" in data or b"\x7f" in data
 
-    def _follow_unlisted_keys(self, wish: int) -> bool:
+    async def _follow_unlisted_keys(self, wish: int) -> bool:
         """Let the model add keys of its own, if it then ends the value validly with no help."""
-        pen, listed_only = self._pen, self._matcher
+        decoder, listed_only = self._decoder, self._matcher
         if not self._may_add_keys:
             return False
         following = listed_only.position.after(listed_only.text_of([wish]))
         if not following or not (following.wants_key or listed_only.position.wants_key):
             return False
-        departure, checkpoints = pen.count, len(self._checkpoints)
+        departure, checkpoints = decoder.count, len(self._checkpoints)
         self._matcher = listed_only.with_unlisted_keys()
         try:
-            while self._follow(wish):
+            while await self._follow(wish):
                 self._may_add_keys = False  # A second attempt could waste as much again.
                 if self._matcher.finished:
                     return True
-                wish = self._sample(self._matcher)
+                wish = await self._sample(self._matcher)
         except Ended as end:
             if end.finish != "length":
                 raise
         self._matcher = listed_only
         del self._checkpoints[checkpoints:]
-        pen.back_to(departure)
+        decoder.back_to(departure)
         return False
 
-    def _in_place_of(self, wish: int) -> list[int]:
+    async def _in_place_of(self, wish: int) -> list[int]:
         """What is valid, and closest to a token that isn't."""
         matcher = self._matcher
         closing = matcher.position.to_end_of_string(matcher.text_of([wish]))
@@ -167,10 +166,10 @@ class GuidedWriter:
             return tokens  # Only what followed the string was wrong, so the string stays as it is.
         if forced := matcher.forced():
             return forced
-        logits = matcher.masked(self._pen.logits(matcher))
+        logits = matcher.masked(await self._decoder.logits(matcher))
         fallback = None
         while np.isfinite(logits.max()):
-            token = self._pen.pick(logits, self._sampler(), again=True)
+            token = self._decoder.pick(logits, self._sampler(), again=True)
             if matcher.admits([token]):
                 if not self._is_padding(token):
                     return [token]
@@ -187,15 +186,15 @@ class GuidedWriter:
             return False
         data = matcher.text_of([token])
         if data.isspace():
-            return bool(position.blank) or self._pen.count == self._start
+            return bool(position.blank) or self._decoder.count == self._start
         return data[:1] in NUMBER_BYTES and matcher.may_end_number
 
-    def _sample(self, drafted_within: Matcher | None) -> int:
-        return self._pen.pick(self._pen.logits(drafted_within), self._sampler())
+    async def _sample(self, drafted_within: Matcher | None) -> int:
+        return self._decoder.pick(await self._decoder.logits(drafted_within), self._sampler())
 
     def _sampler(self) -> Sampler:
         """Only a value that was invalid is drawn anew, so the others stay as they were."""
-        path, sampler = self._matcher.position.path, self._pen.sampler
+        path, sampler = self._matcher.position.path, self._decoder.sampler
         attempts = sum(_passes_through(path, fault) for fault in self._faults)
         return sampler.for_retry(attempts) if attempts else sampler
 
@@ -206,15 +205,15 @@ class GuidedWriter:
 
     def _write(self, tokens: list[int]) -> None:
         for token in tokens:
-            self._pen.push(token)
+            self._decoder.push(token)
 
     def _mark(self) -> None:
         if self._matcher.position.settled:
-            self._checkpoints.append(_Checkpoint(self._pen.count, self._matcher.state))
+            self._checkpoints.append(_Checkpoint(self._decoder.count, self._matcher.state))
 
     def _since(self, count: int) -> bytes:
         stops = self._matcher.model.stop_tokens
-        return self._matcher.text_of([t for t in self._pen.since(count) if t not in stops])
+        return self._matcher.text_of([t for t in self._decoder.since(count) if t not in stops])
 
 
 def _passes_through(path: JsonPath, part: JsonPath) -> bool:

@@ -37,10 +37,16 @@ def junit(
 def _add_case(suite: ElementTree.Element, record: Record) -> None:
     seconds = f"{(record.total_ms or 0) / 1000:.3f}"
     case = _add(suite, "testcase", classname=record.scenario, name=record.turn, time=seconds)
+    if record.notes:
+        properties = _add(case, "properties")
+        for note in record.notes:
+            _add(properties, "property", name="note", value=note)
     if problems := record.problems:
         kind = "error" if record.error else "failure"
         _add(case, kind, "\n".join(problems), message=problems[0])
     _add(case, "system-out", record.text)
+    if record.notes:
+        _add(case, "system-err", "\n".join(record.notes))
 
 
 def _count(element: ElementTree.Element) -> None:

@@ -30,7 +30,9 @@ def plain(text: object, style: str = "") -> Text:
 
 
 def verdict(record: Record) -> Text:
-    return Text("✓", "green") if record.passed else Text("✗", "bold red")
+    if not record.passed:
+        return Text("✗", "bold red")
+    return Text("✓", "yellow" if record.notes else "green")
 
 
 class TurnPrinter:
@@ -56,6 +58,8 @@ class TurnPrinter:
                 self._block(line, "dim")
             else:
                 self._line(Text.assemble("    ", plain(line[:_MOST_CHARACTERS], "dim")))
+        for note in record.notes:
+            self._block(f"note: {note}", "yellow")
         for problem in () if record.fatal else record.problems:
             self._block(problem, "red")
 

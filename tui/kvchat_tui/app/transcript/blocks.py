@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Literal
 
-from kvchat import Message, Progress, ToolCall, Turn
+from kvchat import Message, Pending, Progress, ToolCall, Turn
 from kvchat_tui.session import figures
-from kvchat_tui.session.live import Live
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class Call(Part):
 
 @dataclass(frozen=True)
 class Figures:
-    ending: str
+    notes: str
     timing: tuple[str, ...]
     reuse: str
     left_out: str
@@ -96,18 +95,19 @@ def history(turns: Sequence[Turn]) -> list[Block]:
         left_out = figures.left_out(turn)
         news = left_out if left_out != before else ""
         timing = tuple(figures.timing(turn))
-        blocks.append(Figures(figures.ending(turn), timing, figures.reuse(turn), news))
+        notes = " · ".join(note for note in figures.notes(turn) if note != left_out)
+        blocks.append(Figures(notes, timing, figures.reuse(turn), news))
         before = left_out
     return blocks
 
 
-def unfinished(live: Live) -> list[Block]:
+def unfinished(live: Pending) -> list[Block]:
     return list(_parts(live.turn, live.at, running=True))
 
 
 def _parts(turn: Turn, index: int, *, running: bool) -> Iterator[Block]:
     yield Question(turn.id, index, turn.typed, turn.question)
-    language = ("json" if turn.rule.kind == "json_schema" else "text") if turn.rule else None
+    language = ("json" if turn.output.kind == "json_schema" else "text") if turn.output else None
     keys = (f"{turn.id} {number}" for number in count())
     for position, message in enumerate(turn.messages):
         if message.role != "assistant":

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Iterable
-from functools import lru_cache
 
+from cachetools import LRUCache, cached
 from rich.cells import cell_len, chop_cells
 from rich.segment import Segment
 from rich.style import Style
@@ -50,7 +50,8 @@ def filled(lines: Iterable[Strip], width: int, color: str) -> list[Strip]:
     return [one.extend_cell_length(width).apply_style(background) for one in lines]
 
 
-@lru_cache(maxsize=4096)  # A reply that grows is wrapped again and again.
+# A reply that grows is wrapped again and again. The cache is bounded in lines.
+@cached(LRUCache(10_000, len))
 def _wrap(spans: tuple[Span, ...], width: int) -> list[Strip]:
     spans = tuple((_safe(text), style) for text, style in spans)
     starts = _line_starts("".join(text for text, _ in spans), width)

@@ -5,7 +5,7 @@ from textual.strip import Strip
 from kvchat import Progress
 from kvchat_tui.app.colors import Colors
 from kvchat_tui.app.transcript import blocks
-from kvchat_tui.app.transcript.code import code_lines
+from kvchat_tui.app.transcript.code import CodeLines
 from kvchat_tui.app.transcript.lines import BLANK, clipped, filled, indented, line, wrapped
 from kvchat_tui.app.transcript.markdown import MarkdownLines
 from kvchat_tui.app.transcript.picture import picture_lines
@@ -30,7 +30,7 @@ class Painter:
         self.width = width
         self.colors = colors
         self._inner = width - 2
-        self._markdown: tuple[str, MarkdownLines] | None = None
+        self._growing: tuple[str, MarkdownLines | CodeLines] | None = None
 
     def paint(self, block: blocks.Block, *, unfolded: bool) -> list[Strip]:
         if isinstance(block, blocks.Question):
@@ -40,14 +40,14 @@ class Painter:
                 BLANK,
                 line((f" ↑ {block.text} ".center(self.width, "╌"), self.colors.prefilled)),
             ]
+        if isinstance(block, blocks.Answer):
+            return [BLANK, *self._answer(block)]
         if isinstance(block, blocks.Figures):
             return indented(self._figures(block), line(("  ", "")))
         return [BLANK, *indented(self._body(block, unfolded), line(("  ", "")))]
 
     def _body(self, block: blocks.Block, unfolded: bool) -> list[Strip]:
         match block:
-            case blocks.Answer():
-                return self._answer(block)
             case blocks.Thinking():
                 return self._thinking(block, unfolded)
             case blocks.Call():
@@ -77,11 +77,11 @@ class Painter:
         return filled(marked, self.width, colors.surface)
 
     def _answer(self, block: blocks.Answer) -> list[Strip]:
-        if block.language:
-            return code_lines(block.text, block.language, self._inner, self.colors)
-        if not self._markdown or self._markdown[0] != block.key:
-            self._markdown = block.key, MarkdownLines(self._inner, self.colors)
-        return self._markdown[1].of(block.text)
+        if not self._growing or self._growing[0] != block.key:
+            look = self._inner, self.colors, self.width - self._inner
+            lines = CodeLines(block.language, *look) if block.language else MarkdownLines(*look)
+            self._growing = block.key, lines
+        return self._growing[1].of(block.text)
 
     def _thinking(self, block: blocks.Thinking, unfolded: bool) -> list[Strip]:
         colors = self.colors
@@ -118,7 +118,7 @@ class Painter:
     def _figures(self, block: blocks.Figures) -> list[Strip]:
         colors = self.colors
         parts = [
-            (block.ending, colors.prefilled),
+            (block.notes, colors.prefilled),
             *((part, colors.muted) for part in block.timing),
             (block.reuse, colors.reused),
             (block.left_out, colors.prefilled),

@@ -1,1 +1,0 @@
-"""What lives with the caller: a chat's history, its tools and its saved form."""

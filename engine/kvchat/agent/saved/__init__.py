@@ -1,6 +1,0 @@
-"""Chats on disk: one log of JSON Lines each, with its images in a folder beside it."""
-
-from kvchat.agent.saved.log import ChatLog
-from kvchat.agent.saved.store import ChatStore, Listed
-
-__all__ = ["ChatLog", "ChatStore", "Listed"]

@@ -1,0 +1,181 @@
+"""One request on its way through the engine: prompt, cache, prefill, reply.
+
+The request is a coroutine that pauses wherever it needs a pass. No event loop is involved: the
+scheduler runs the pass, and resumes it with the logits.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from threading import Event as Flag
+from time import perf_counter
+
+from kvchat.cache.blocks import as_tokens
+from kvchat.cache.cache import Lease, Namespace
+from kvchat.cache.explain import CachedTurn
+from kvchat.decoding.decoder import Decoder, Ended
+from kvchat.decoding.drafts import Drafter, DraftStats
+from kvchat.decoding.lookup import Lookup
+from kvchat.decoding.reply import ReplyWriter
+from kvchat.decoding.sampling import Sampler
+from kvchat.decoding.stepper import Stepper
+from kvchat.engine.loaded import LoadedModel
+from kvchat.engine.verify import verify
+from kvchat.events import Done, Event, Progress, Reply, Started
+from kvchat.prompt.window import Prompt
+from kvchat.request import Request
+from kvchat.runtime.base import Feed, Logits
+from kvchat.runtime.loading import choose_window
+from kvchat.runtime.vision import with_placeholders
+
+Emit = Callable[[Event], None]
+
+
+class Generation:
+    feed: Feed
+    """The pass that it is waiting for."""
+
+    def __init__(self, model: LoadedModel, request: Request, cancel: Flag) -> None:
+        self.events: deque[Event] = deque()
+        """Those that its caller has yet to read."""
+        self.finished = False
+        self.error: BaseException | None = None
+        self._model = model
+        self._cancel = cancel
+        self._abandoned = False
+        self._started = False
+        self._began = perf_counter()
+        self._work = self._reply(request, self.events.append)
+
+    @property
+    def is_unwanted(self) -> bool:
+        return self._abandoned or self._cancel.is_set()
+
+    def advance(self, outcome: Logits | Exception | None) -> None:
+        """Go on from the outcome of a pass, or from the start, until the next pass is needed."""
+        self._started = True
+        try:
+            if isinstance(outcome, Exception):
+                self.feed = self._work.throw(outcome)
+            else:
+                self.feed = self._work.send(outcome)
+        except StopIteration as end:
+            self.events.append(Done(end.value))
+            self.stop()
+        except Exception as error:
+            self.stop(error)
+        except BaseException as interruption:
+            self.stop(interruption)
+            raise
+
+    def abandon(self) -> None:
+        self._abandoned = True
+
+    def cancelled(self) -> None:
+        """End the reply with what it has, in place of the next pass."""
+        if not self._started and not self.finished:
+            self.events.append(Done(Reply(finish="cancelled", prompt_tokens=0, reused_tokens=0)))
+            self.stop()
+        while not self.finished:
+            self.advance(Ended("cancelled"))
+
+    def stop(self, error: BaseException | None = None) -> None:
+        if not self.finished:
+            self._work.close()
+            self.error, self.finished = error, True
+
+    async def _reply(self, request: Request, emit: Emit) -> Reply:
+        model, settings = self._model, request.settings
+        window = choose_window(model.runtime.profile, settings.window)
+        sampler = Sampler.of(settings, model.runtime.profile.sampling)
+        if settings.exact is None:
+            settings = settings.updated(exact=sampler.greedy or settings.seed is not None)
+        exact = bool(settings.exact) and model.runtime.abilities.exact
+        adapter = model.runtime.adapter(settings.adapter) if settings.adapter else None
+
+        prompt = await self._prompt(replace(request, settings=settings), window, emit)
+        length = len(prompt.ids)
+        cache = model.cache
+        namespace = Namespace(request.scope, exact, adapter)
+        lease = cache.take(prompt.ids, window, namespace, request.chat_id, reuse=settings.cache)
+        try:
+            explanation = model.explainer.explain(request, prompt, lease, cache)
+            most = min(settings.max_tokens or window, window - length)
+            stepper = Stepper(
+                lease.sequence,
+                prompt.ids,
+                limit=length + most,
+                exact=exact,
+                chunk_size=settings.chunk_size,
+                drafter=self._drafter(prompt, bool(settings.exact)) if settings.draft else None,
+                on_prefill=lambda done: emit(Progress("prefill", done, length)),
+            )
+            least = settings.min_tokens
+            decoder = Decoder(model.text, stepper, sampler, self._cancel, least=least, most=most)
+            writer = ReplyWriter(model.text, decoder, request, prompt, emit)
+            emit(Started(length, lease.reused, window, prompt.dropped_turns))
+            try:
+                await writer.write()
+                ended = perf_counter()
+            finally:
+                stepper.settle()
+                self._save(request, prompt, lease, writer.reply.text)
+
+            ttft_ms = ((decoder.first_token_at or ended) - self._began) * 1000
+            verification = None
+            if settings.verify and stepper.computed >= length:
+                verification = verify(model.runtime, lease.sequence, length, ttft_ms, exact=exact)
+        finally:
+            cache.release(lease)
+        reply = replace(
+            writer.reply,
+            prompt_tokens=min(stepper.computed, length),
+            reused_tokens=lease.reused,
+            completion_tokens=decoder.count,
+            passes=max(stepper.passes - 1, 0),
+            cache=lease.kind,
+            explanation=explanation,
+            exact=exact,
+            dropped_turns=prompt.dropped_turns,
+            summarized=prompt.summarized,
+            dropped_rounds=prompt.dropped_rounds,
+            clipped_results=prompt.clipped_results,
+            ttft_ms=ttft_ms,
+            total_ms=(ended - self._began) * 1000,
+            prompt_ids=tuple(with_placeholders(prompt.ids) if model.runtime.vision else prompt.ids),
+            completion_ids=tuple(decoder.written),
+            verification=verification,
+        )
+        if writer.cut_short:
+            writer.cut_short.reply = reply
+            raise writer.cut_short
+        return reply
+
+    async def _prompt(self, request: Request, window: int, emit: Emit) -> Prompt:
+        fitter, summaries = self._model.fitter, self._model.summaries
+        window = min(window, (self._model.runtime.profile.prompt_limit or window) + 1)
+        prompt = fitter.fit(request, window)
+        if not prompt.cuts or request.settings.overflow != "summarize":
+            return prompt
+
+        async def summarize(asking: Request) -> Reply:
+            return await self._reply(asking, lambda event: None)
+
+        outline = fitter.outline(request, window)
+        summary = await summaries.up_to(request, outline, prompt.cuts, summarize, emit)
+        return fitter.with_summary(request, window, prompt, summary)
+
+    def _drafter(self, prompt: Prompt, repeatable: bool) -> Drafter:
+        model = self._model
+        lookup = Lookup(model.text.template.vocabulary, prompt.ids)
+        if repeatable and not model.runtime.abilities.exact:
+            # Here the length of a pass changes its logits, so it may depend on this request alone.
+            return Drafter(DraftStats(timed=False), lookup)
+        return Drafter(model.draft_stats, lookup, model.draft_model)
+
+    def _save(self, request: Request, prompt: Prompt, lease: Lease, answer: str) -> None:
+        if request.settings.cache and not lease.revoked:
+            self._model.cache.save(lease, len(prompt.ids), on_disk=prompt.storable_tokens)
+            held = as_tokens(lease.sequence.tokens)
+            turn = CachedTurn(request, answer, held, lease.namespace, prompt.dropped_turns)
+            self._model.explainer.remember(turn)

@@ -1,0 +1,1 @@
+"""Tools that a chat can run: functions, the built-in ones, and those of MCP servers."""
