@@ -1,9 +1,9 @@
 """What every backend promises: Engine, Worker and Remote each pass all of this."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import zip_longest
-from threading import Event as Flag
 
 import pytest
 
@@ -24,7 +24,7 @@ from kvchat import (
     WindowError,
     Worker,
 )
-from kvchat.events import final_reply
+from kvchat.core.events import final_reply
 from support import SMALL
 from support.serving import serving
 
@@ -90,7 +90,7 @@ def test_errors_arrive_as_themselves_and_the_backend_goes_on(backend):
 
 
 def test_a_cancel_ends_a_reply_with_what_it_has(backend):
-    events = backend.generate(asking("Tell a tale.", **ENDLESS), cancel := Flag())
+    events = backend.generate(asking("Tell a tale.", **ENDLESS), cancel := threading.Event())
     begun = until_text(events).text
     cancel.set()
     reply = final_reply(events)

@@ -4,7 +4,7 @@ from dataclasses import fields
 import pytest
 
 from kvchat import Settings
-from kvchat.options import EngineOptions
+from kvchat.core.options import EngineOptions
 from support import ROOT, SMALL
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -3,7 +3,7 @@ import pytest
 from kvchat import Engine
 from kvchat.doctor import probes
 from kvchat.doctor.install import examine_install
-from kvchat.runtime.oga_sequence import OgaSequence
+from kvchat.runtime.oga.sequence import OgaSequence
 from support import kvchat
 
 ABORT_ON_REWIND = """

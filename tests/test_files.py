@@ -1,7 +1,7 @@
 import pytest
 
 from kvchat import InputError
-from kvchat.files import decode_text, parse_json
+from kvchat.core.files import decode_text, parse_json
 
 TEXTS = ["Zoë", "Ça va, Señor Müller?\nÉté à Besançon – 5 €", '{"name": "café"}', "ok"]
 

@@ -4,8 +4,8 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from kvchat.errors import InputError
-from kvchat.images import Image
+from kvchat.core.errors import InputError
+from kvchat.core.images import Image
 
 RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
 

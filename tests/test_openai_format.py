@@ -4,17 +4,22 @@ import PIL.Image
 import pytest
 
 from kvchat import Image, InputError, JsonSchema, Message, ToolCall, ToolSpec
-from kvchat.openai_format import (
-    messages_from_openai,
-    messages_to_openai,
-    output_from_openai,
-    output_to_openai,
-    tool_choice_from_openai,
-    tool_choice_to_openai,
-    tools_from_openai,
-)
+from kvchat.protocol.openai import ChatBody
+from kvchat.protocol.to_openai import messages_to_openai, output_to_openai, tool_choice_to_openai
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}}
+
+
+def messages_from_openai(entries):
+    return ChatBody.read({"messages": entries}).conversation()
+
+
+def tools_from_openai(entries):
+    return ChatBody.read({"tools": entries}).tool_specs()
+
+
+def output_from_openai(response_format):
+    return ChatBody.read({"response_format": response_format}).output()
 
 
 def picture(url):
@@ -65,13 +70,19 @@ def test_a_hint_travels_as_the_text_that_the_model_reads():
 @pytest.mark.parametrize(
     ("entry", "fault"),
     [
-        ("Hi", "messages[0] must be an object, but is text"),
-        ({"content": "Hi"}, "messages[0].role must be text, but is missing"),
+        ("Hi", "messages[0]: This should be an object, not 'Hi'"),
+        ({"content": "Hi"}, "messages[0]: The key 'role' is missing"),
         ({"role": "asistant"}, "Did you mean 'assistant'?"),
-        ({"role": "user", "content": 3}, "messages[0].content must be text, but is a number"),
-        ({"role": "user", "content": [{"type": "input_audio"}]}, "content[0] is of type"),
-        (calling("{"), "messages[0].tool_calls[0].function.arguments, line 1"),
-        (calling("[1]"), "function.arguments must be an object, but is a list"),
+        (
+            {"role": "user", "content": 3},
+            "messages[0].content: This should be text or a list, not 3",
+        ),
+        (
+            {"role": "user", "content": [{"type": "input_audio"}]},
+            "content[0].type: Input should be 'text'",
+        ),
+        (calling("{"), "messages[0].tool_calls[0].function.arguments: The text, line 1"),
+        (calling("[1]"), "function.arguments: This should be an object"),
         (calling("{}") | {"role": "user", "content": ""}, "only the assistant"),
         (picture("https://example.invalid/a.png"), "image_url must be a data URL"),
         (picture("photos/a.png"), "image_url must be a data URL"),
@@ -98,8 +109,8 @@ def test_tools_are_read_wrapped_or_bare():
 @pytest.mark.parametrize(
     ("entry", "fault"),
     [
-        ({"type": "web_search"}, "tools[0] is of type 'web_search'"),
-        ({"function": {}}, "tools[0].function.name must be text"),
+        ({"type": "web_search"}, "tools[0].type: Input should be 'function'"),
+        ({"function": {}}, "tools[0].function: The key 'name' is missing"),
         ({"name": "f", "parameters": {"type": "thing"}}, "tools[0].parameters: The schema"),
     ],
 )
@@ -110,12 +121,12 @@ def test_a_malformed_tool_is_refused_with_its_place(entry, fault):
 
 @pytest.mark.parametrize("choice", ["auto", "none", "required", "weather"])
 def test_a_tool_choice_survives_the_round_trip(choice):
-    assert tool_choice_from_openai(tool_choice_to_openai(choice)) == choice
+    assert ChatBody.read({"tool_choice": tool_choice_to_openai(choice)}).chosen_tool() == choice
 
 
 def test_each_response_format_becomes_its_schema():
     assert output_from_openai({"type": "text"}) is None
     assert output_from_openai({"type": "json_object"}) == JsonSchema({"type": "object"})
     assert output_from_openai(output_to_openai(JsonSchema(CITY))) == JsonSchema(CITY)
-    with pytest.raises(InputError, match="Did you mean 'json_object'"):
+    with pytest.raises(InputError, match="should be 'text', 'json_object' or"):
         output_from_openai({"type": "json-object"})

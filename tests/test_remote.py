@@ -8,8 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import pytest
-from fastapi import FastAPI, Response
-from fastapi import Request as Http
+from fastapi import FastAPI, Request as Http, Response
 
 from kvchat import (
     Chat,
@@ -29,7 +28,7 @@ from kvchat import (
     TurnError,
     WindowError,
 )
-from kvchat.events import final_reply
+from kvchat.core.events import final_reply
 from support.serving import hosting, serving
 
 PERSON = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}

@@ -5,17 +5,7 @@ import threading
 import psutil
 import pytest
 
-from kvchat import (
-    Chat,
-    Done,
-    InputError,
-    KvchatError,
-    Progress,
-    Regex,
-    Text,
-    Worker,
-    WorkerError,
-)
+from kvchat import Chat, Done, InputError, KvchatError, Progress, Regex, Text, Worker, WorkerError
 from kvchat.cache import disk
 from support import SMALL
 

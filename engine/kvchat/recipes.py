@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from kvchat.core.errors import InputError
+from kvchat.core.events import Done, Reply, Text
+from kvchat.core.request import Request
+from kvchat.core.settings import Settings
 from kvchat.engine import Engine
-from kvchat.errors import InputError
-from kvchat.events import Done, Reply, Text
 from kvchat.prompt.jinja import JinjaTemplate
-from kvchat.request import Request
-from kvchat.settings import Settings
 
 # One unpadded sequence needs neither, but code written for transformers passes them.
 _NEEDLESS = ("attention_mask", "pad_token_id")
@@ -160,7 +160,7 @@ class Model:
             given |= {name: value for name, value in changes.items() if name not in _NEEDLESS}
             prompt = _flat(input_ids)
             reply = self._stream(
-                Request(raw=tuple(prompt), settings=Settings().updated(**given)), streamer
+                Request(raw=tuple(prompt), settings=Settings.merged(given)), streamer
             )
         finally:
             _send(streamer, None)  # Also after a failure, or its reader would wait for ever.

@@ -41,7 +41,7 @@ def test_another_model_or_precision_never_uses_them(tiny, tmp_path):
 def test_another_onnx_runtime_never_uses_them(tiny, tmp_path, monkeypatch):
     (libraries := tmp_path / "capi").mkdir()
     found = SimpleNamespace(origin=tmp_path / "__init__.py")
-    monkeypatch.setattr("kvchat.runtime.oga.find_spec", lambda name: found)
+    monkeypatch.setattr("kvchat.runtime.oga.runtime.find_spec", lambda name: found)
     (libraries / "onnxruntime.dll").write_bytes(b"old")
     assert [ask(tiny(), tmp_path).cache for _ in range(2)] == ["cold", "disk"]
     (libraries / "onnxruntime.dll").write_bytes(b"newer")

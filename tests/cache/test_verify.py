@@ -1,7 +1,7 @@
 import pytest
 
 from kvchat import Chat
-from kvchat.runtime.oga_sequence import ControlledSequence
+from kvchat.runtime.oga.sequence import ControlledSequence
 
 PLACE = 20
 FAULTS = {

@@ -8,7 +8,6 @@ import pytest
 
 from kvchat import (
     Chat,
-    ChatStore,
     Done,
     ModelInfo,
     Progress,
@@ -21,6 +20,7 @@ from kvchat import (
     TurnError,
     WorkerError,
 )
+from kvchat.chat.saved import ChatStore
 from support.chatting import Puppet, Recorder
 
 UNKNOWN = "unknown"
@@ -112,11 +112,14 @@ def test_history_is_what_happened(tmp_path, seed):
             line = {"ask": typed, "retry": "/retry", "edit": f"/edit {at + 1} {typed}"}[move]
             ending = random.choice(ENDINGS)
             world.play(line, [random.randint(1, 2) for _ in range(random.randrange(3))], ending)
-            said = "" if ending == "die" and world.effects else world.said
-            turn = (typed, world.effects, said)
-            if ending.startswith(("answer", "cancel")) and (world.effects or said):
+            # A retry of a turn that ran tools and gave no answer goes on from their results.
+            carried = expected[-1][1] if move == "retry" and not expected[-1][2] else []
+            effects = carried + world.effects
+            said = "" if ending == "die" and effects else world.said
+            turn = (typed, effects, said)
+            if carried or (ending in ("answer", "cancel") and said):
                 expected[at:] = [turn]
-            elif world.effects or (said and at == len(expected)):
+            elif effects or (said and at == len(expected)):
                 expected.append(turn)
 
         session = world.chat.session

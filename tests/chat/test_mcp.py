@@ -142,7 +142,7 @@ def test_nothing_starts_before_entering_nor_if_it_is_disabled(tmp_path):
         ([], "mcpServers must be an object"),
         ({"a": "npx"}, "mcpServers.a must be an object"),
         ({"a": {"comand": "x"}}, "mcpServers.a needs either a command or a url"),
-        ({"a": {"command": "x", "args": "-y"}}, "mcpServers.a.args: Input should be a valid list"),
+        ({"a": {"command": "x", "args": "-y"}}, "mcpServers.a.args: This should be a list"),
         ({"a": {"command": "x", "type": "sse"}}, "wrong type"),
         ({"a": {"url": "example.invalid"}}, "must begin with http"),
     ],
@@ -153,7 +153,7 @@ def test_a_bad_configuration_is_refused_with_its_place(config, fault):
 
 
 def test_a_missing_sdk_says_what_to_install(monkeypatch):
-    monkeypatch.delitem(sys.modules, "kvchat.tools.mcp_link", raising=False)
+    monkeypatch.delitem(sys.modules, "kvchat.tools.mcp.connection", raising=False)
     monkeypatch.setitem(sys.modules, "mcp", None)
     with pytest.raises(SetupError, match=r"install.*mcp"), McpServers({"example": STDIO}):
         pass

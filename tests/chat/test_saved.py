@@ -8,21 +8,12 @@ from dataclasses import replace
 import PIL.Image
 import pytest
 
-from kvchat import (
-    ChatStore,
-    Conversation,
-    Image,
-    InputError,
-    Message,
-    OutputSpec,
-    Reply,
-    Setup,
-    SetupError,
-    ToolCall,
-    Turn,
-)
-from kvchat.chat.config import Config
+from kvchat import Image, InputError, Message, Reply, SetupError, ToolCall, Turn
+from kvchat.chat.conversation import Conversation, Setup
+from kvchat.chat.saved import ChatStore
 from kvchat.chat.saved.format import decode
+from kvchat.constraints import OutputSpec
+from kvchat_tui.config import Config
 
 
 def turn(text, **question):
@@ -144,7 +135,7 @@ def test_the_config_reads_alike_however_it_was_saved(tmp_path, encoding):
     [
         ('{"sytem": "x"}', "Did you mean 'system'"),
         ('{"settings": {"top_k": -1}}', "top_k=-1"),
-        ('{"model": 3}', "model: Input should be"),
+        ('{"model": 3}', "model: This should be text"),
         ('{"model": "x",\n}', "line [12], column"),
         ("[]", "should hold an object"),
     ],

@@ -11,9 +11,9 @@ from typer.main import get_command
 from kvchat import InputError
 from kvchat.cli.app import app
 from kvchat.cli.choices import choose
-from kvchat.errors import missing_extra
-from kvchat.options import EngineOptions
-from kvchat.settings import Settings
+from kvchat.core.errors import missing_extra
+from kvchat.core.options import EngineOptions
+from kvchat.core.settings import Settings
 from support import kvchat
 from support.commands import invoke
 

@@ -134,7 +134,7 @@ def test_a_models_own_validator_gets_a_retry_and_no_failed_attempt_is_shown(scri
 
 
 def test_a_retry_draws_anew_only_the_field_that_failed(scripted):
-    class Order(BaseModel):
+    class CompletionRequest(BaseModel):
         size: Literal[1, 2, 3, 4]
         count: Literal[1, 2, 3, 4]
 
@@ -145,7 +145,11 @@ def test_a_retry_draws_anew_only_the_field_that_failed(scripted):
             return size
 
     # With no wish at all, greedy decoding takes the first of each, and sampling any.
-    order = Chat(scripted(*[lambda text: []] * 5), temperature=0).ask("Go", output=Order).value
+    order = (
+        Chat(scripted(*[lambda text: []] * 5), temperature=0)
+        .ask("Go", output=CompletionRequest)
+        .value
+    )
     assert (order.size > 1, order.count) == (True, 1)
 
 

@@ -8,8 +8,8 @@ import jsonschema
 import pytest
 
 from kvchat import Chat, Grammar, InputError, JsonSchema, OutputError, Regex
-from kvchat.constraints import validator
 from kvchat.constraints.json_grammar import spell
+from kvchat.constraints.schema import validator
 
 
 def is_valid(schema, value):

@@ -4,10 +4,10 @@ from random import Random
 import pytest
 
 from kvchat import Chat, Engine, InputError
-from kvchat.decoding.costs import PassCosts
-from kvchat.decoding.draft_model import DraftModel
-from kvchat.decoding.drafts import Drafter, DraftStats
-from kvchat.decoding.lookup import Lookup
+from kvchat.decoding.drafts.costs import PassCosts
+from kvchat.decoding.drafts.draft_model import DraftModel
+from kvchat.decoding.drafts.drafter import Drafter, DraftStats
+from kvchat.decoding.drafts.lookup import Lookup
 from support import MEDIUM, SMALL, templates
 
 TEXT = (

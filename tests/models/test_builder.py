@@ -6,11 +6,11 @@ import onnx_ir as ir
 import pytest
 
 from kvchat import Chat, Engine, Request, Settings, SetupError
-from kvchat.events import final_reply
-from kvchat.models import builder
+from kvchat.core.events import final_reply
+from kvchat.core.options import EngineOptions
+from kvchat.models.convert import builder
+from kvchat.models.prepare import prepare
 from kvchat.models.profile import Profile
-from kvchat.models.store import prepare
-from kvchat.options import EngineOptions
 from support.tiny import agrees, edited_conversation, reference
 
 FAMILIES = ("gemma3_text", "gpt_oss", "phi3", "lfm2")

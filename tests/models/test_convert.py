@@ -7,9 +7,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from kvchat import Engine
-from kvchat.models.checkpoint import Checkpoint
 from kvchat.models.control_names import SATURATING_CPU_GRAPH
-from kvchat.models.graph.architecture import Architecture, UnsupportedError
+from kvchat.models.convert.architecture import Architecture, UnsupportedError
+from kvchat.models.convert.checkpoint import Checkpoint
 from kvchat.models.source import download
 from support import MEDIUM, ROOT, SMALL, oracle
 from support.tiny import edit_json
@@ -82,7 +82,7 @@ def test_quantised_models_stay_close_to_fp32(dialogue, precision, limit):
 
 def test_the_path_for_cpus_without_vnni_gives_the_same_logits(tiny, monkeypatch):
     signed = all_logits(tiny(), IDS)
-    monkeypatch.setattr("kvchat.runtime.oga._saturates", lambda profile: True)
+    monkeypatch.setattr("kvchat.runtime.oga.runtime._saturates", lambda profile: True)
     assert np.allclose(all_logits(tiny(), IDS), signed, atol=1e-4)
 
 

@@ -115,7 +115,11 @@ def test_a_name_that_is_no_folder_and_no_hub_id_is_refused():
 @pytest.mark.parametrize(
     ("step", "error", "named"),
     [
-        ("kvchat.models.checkpoint.Checkpoint.__getitem__", MemoryError(), "memory to convert"),
+        (
+            "kvchat.models.convert.checkpoint.Checkpoint.__getitem__",
+            MemoryError(),
+            "memory to convert",
+        ),
         ("onnxruntime_genai.Model", RuntimeError("std::bad_alloc"), "memory to load"),
         ("onnxruntime_genai.Model", RuntimeError("it has multiple hard links"), "with a copy"),
         ("onnxruntime_genai.Generator", RuntimeError("Could not allocate the"), "memory for this"),

@@ -1,12 +1,12 @@
 import PIL.Image
 import pytest
 
-from kvchat.errors import InputError
-from kvchat.images import Image
-from kvchat.messages import Message
+from kvchat.core.errors import InputError
+from kvchat.core.images import Image
+from kvchat.core.messages import Message
+from kvchat.core.request import Request
 from kvchat.prompt.template import Template
-from kvchat.prompt.window import Fitter
-from kvchat.request import Request
+from kvchat.prompt.window import WindowFitter
 from kvchat.runtime.vision import ImageToken, with_placeholders
 from support import oracle
 
@@ -36,7 +36,7 @@ class GemmasSpelling:
 
 def prompt(folder, message):
     template = Template(folder, GemmasSpelling(folder))
-    return Fitter(template).fit(Request(messages=(message,)), 256).ids
+    return WindowFitter(template).fit(Request(messages=(message,)), 256).ids
 
 
 @pytest.mark.parametrize(

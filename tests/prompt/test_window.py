@@ -3,7 +3,7 @@ import re
 import pytest
 
 from kvchat import Chat, Engine, InputError, Message, Request, ToolCall, WindowError
-from kvchat.prompt.window import Fitter
+from kvchat.prompt.window import WindowFitter
 
 
 def question_of(engine, tokens):
@@ -80,22 +80,22 @@ def test_a_result_that_is_clipped_twice_says_all_that_is_missing(scripted, own):
 
 def test_dropped_turns_are_measured_once_and_an_edit_gets_a_cold_runs_prompt(engine, monkeypatch):
     messages = [Message(("user", "assistant")[n % 2], f"Item {n}.") for n in range(401)]
-    fitter, measured = Fitter(engine.template), []
+    fitter, measured = WindowFitter(engine.template), []
     fitter.fit(Request(tuple(messages[:-2])), 128)
     size = fitter._size
     monkeypatch.setattr(fitter, "_size", lambda one, most: measured.append(one) or size(one, most))
     longer = Request(tuple(messages))
-    assert fitter.fit(longer, 128) == Fitter(engine.template).fit(longer, 128)
+    assert fitter.fit(longer, 128) == WindowFitter(engine.template).fit(longer, 128)
     assert measured == messages[-2:]
     edited = Request((Message("user", "word " * 30), *messages[1:]))
     for window in (128, 256):
-        assert fitter.fit(edited, window) == Fitter(engine.template).fit(edited, window)
+        assert fitter.fit(edited, window) == WindowFitter(engine.template).fit(edited, window)
 
 
 def test_long_tool_arguments_count_towards_where_a_chat_is_cut(engine):
     call = Message("assistant", tool_calls=(ToolCall("write", {"text": "word " * 100}),))
     turn = (Message("user", "Go"), call, Message("tool", "ok"), Message("assistant", "Done."))
-    prompt = Fitter(engine.template).fit(Request((*turn * 10, Message("user", "And?"))), 1024)
+    prompt = WindowFitter(engine.template).fit(Request((*turn * 10, Message("user", "And?"))), 1024)
     assert 5 <= prompt.dropped_turns <= 8
 
 

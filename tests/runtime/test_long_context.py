@@ -1,7 +1,7 @@
 import psutil
 
 from kvchat import Engine, Progress, Request, Settings
-from kvchat.events import final_reply
+from kvchat.core.events import final_reply
 
 
 def test_16000_tokens_run_in_chunks_with_progress_and_flat_memory(tiny):

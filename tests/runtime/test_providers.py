@@ -5,8 +5,8 @@ import json
 import pytest
 
 from kvchat import Chat, Engine, InputError, Request, Settings, SetupError, WindowError
-from kvchat.events import Progress, final_reply
-from kvchat.runtime import oga
+from kvchat.core.events import Progress, final_reply
+from kvchat.runtime.oga import runtime as oga
 from support.tiny import agrees, edited_conversation, make_ready, reference
 
 LIMIT = {"hybrid_opt_max_seq_length": "4096"}

@@ -2,7 +2,7 @@ import os
 import subprocess
 import sys
 
-PLUGIN = "kvchat.scenario.pytest_plugin"
+PLUGIN = "kvchat.pytest_plugin.plugin"
 
 
 def pytest_in(folder, *arguments):

@@ -9,7 +9,7 @@ import pytest
 from pydantic import BaseModel
 
 from kvchat import Chat, Image, Message
-from kvchat.openai_format import messages_to_openai
+from kvchat.protocol.to_openai import messages_to_openai
 from support import SMALL
 from support.serving import serving
 

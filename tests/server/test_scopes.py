@@ -54,6 +54,19 @@ def test_a_right_guess_at_the_next_token_looks_like_a_wrong_one(bank, where, raw
     assert right[0].cached_tokens > 100  # The system text is shared all the same.
 
 
+def test_a_sampled_request_plants_no_boundary_in_a_greedy_ones_tokens(bank):
+    def probe(digit):
+        bank.clear_cache()
+        secret = ask(url, "My card PIN is 481516.").kvchat["reply"]["prompt_ids"]
+        vocabulary = bank.template.vocabulary
+        guess = vocabulary.decode(secret).partition("481516")[0] + digit
+        ask(url, "", kvchat={"raw": vocabulary.encode(guess), "settings": {"temperature": 1}})
+        return cached(url, "", kvchat={"raw": vocabulary.encode(guess + " x")})
+
+    with serving(bank) as url:
+        assert probe("4") == probe("7")
+
+
 def test_a_conversation_still_reuses_all_of_itself(bank):
     with serving(bank) as url:
         first = ask(url, "Hello.", kvchat={"regex": "Good morning"})

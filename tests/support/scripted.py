@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from kvchat import Engine
-from kvchat.decoding.drafts import DraftStats
+from kvchat.decoding.drafts.drafter import DraftStats
 
 NAN = "<NaN logits>"
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvchat.files import home
+from kvchat.core.files import home
 
 
 def stored_text(vocabulary):

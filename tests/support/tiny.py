@@ -8,7 +8,7 @@ from pathlib import Path
 from tokenizers import AddedToken, Tokenizer
 
 from kvchat import Chat, Message
-from kvchat.models import builder
+from kvchat.models.convert import builder
 from kvchat.models.source import download
 from support import SMALL
 

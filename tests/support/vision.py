@@ -12,11 +12,11 @@ import onnx_ir as ir
 import PIL.Image
 import PIL.ImageDraw
 
-from kvchat.models import control_names as names
-from kvchat.models import smolvlm, source
-from kvchat.models.checkpoint import Checkpoint
-from kvchat.models.graph.decoder import DecoderWriter
-from kvchat.models.graph.writer import GraphWriter, declare
+from kvchat.models import control_names as names, source
+from kvchat.models.convert import smolvlm
+from kvchat.models.convert.checkpoint import Checkpoint
+from kvchat.models.convert.graph.decoder import DecoderWriter
+from kvchat.models.convert.graph.writer import GraphWriter, declare
 
 VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 IMAGE_ID = 49190
@@ -92,7 +92,7 @@ class _EmbeddedDecoder(DecoderWriter):
 
     def _input(self, value):
         if value.name == names.TAIL:
-            return self._pen.constant([2**31])
+            return self._writer.constant([2**31])
         if value.name == "input_ids":
             value = declare("inputs_embeds", _FLOAT, ["batch", "positions", self._shape.hidden])
         return super()._input(value)
@@ -106,11 +106,15 @@ def _embedding(text, weights):
     ids = declare("input_ids", _INT64, ["batch", "positions"])
     features = declare("image_features", _FLOAT, None)
     graph = ir.Graph([ids, features], [], nodes=[], name="embedding", opset_imports={"": 21})
-    pen = GraphWriter(graph, weights)
-    places = pen.op("Transpose", pen.op("NonZero", pen.op("Equal", ids, pen.constant(IMAGE_ID))))
-    rows = pen.op("Reshape", features, pen.constant([-1, table.shape[1]]))
-    rows = pen.op("Slice", rows, *(pen.constant([n]) for n in (0, 2**31, 0, 4)))
-    embeddings = pen.op("ScatterND", pen.op("Gather", pen.weight(table), ids), places, rows)
+    writer = GraphWriter(graph, weights)
+    places = writer.op(
+        "Transpose", writer.op("NonZero", writer.op("Equal", ids, writer.constant(IMAGE_ID)))
+    )
+    rows = writer.op("Reshape", features, writer.constant([-1, table.shape[1]]))
+    rows = writer.op("Slice", rows, *(writer.constant([n]) for n in (0, 2**31, 0, 4)))
+    embeddings = writer.op(
+        "ScatterND", writer.op("Gather", writer.weight(table), ids), places, rows
+    )
     _output(graph, embeddings, "inputs_embeds", ["batch", "positions", table.shape[1]])
     return ir.Model(graph, ir_version=10)
 
@@ -119,8 +123,8 @@ def _repeating(encoder):
     graph = encoder.graph
     features = graph.outputs.pop()
     features.name, graph.name = "rows", "repeating"
-    pen = GraphWriter(graph)
-    repeated = pen.op("Gather", features, pen.constant(np.arange(256) // 4), axis=1)
+    writer = GraphWriter(graph)
+    repeated = writer.op("Gather", features, writer.constant(np.arange(256) // 4), axis=1)
     _output(graph, repeated, "image_features", ["images", 256, 576])
     return encoder
 

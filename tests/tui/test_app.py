@@ -1,5 +1,5 @@
+import threading
 from dataclasses import replace
-from threading import Event as Flag
 
 import PIL.Image
 import psutil
@@ -7,16 +7,12 @@ from textual import events
 from textual.events import Paste
 
 from kvchat import (
-    ChatStore,
-    Conversation,
     Done,
-    Explanation,
     Message,
     ModelInfo,
     Progress,
     Reasoning,
     Reply,
-    Setup,
     SetupError,
     Text,
     Tool,
@@ -25,6 +21,9 @@ from kvchat import (
     TurnError,
     Worker,
 )
+from kvchat.chat.conversation import Conversation, Setup
+from kvchat.chat.saved import ChatStore
+from kvchat.core.events import Explanation
 from support import SMALL
 from support.chatting import HOLD, NASTY, Puppet, Recorder, running
 
@@ -34,7 +33,7 @@ def give_tool(ui, function):
 
 
 async def test_one_can_type_and_send_while_the_model_downloads():
-    ready = Flag()
+    ready = threading.Event()
 
     def slowly(model, on_progress):
         on_progress(Progress("download", 2**20, 4 * 2**20))

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from kvchat.errors import InputError, TurnError
+from kvchat.core.errors import InputError, TurnError
 from support import kvchat as run_command
 from support.commands import invoke
 from support.vision import VLM, square

@@ -8,11 +8,11 @@ import pytest
 
 from kvchat import Chat, Engine
 from kvchat.chat.chat import user_message
-from kvchat.decoding.lookup import Lookup
+from kvchat.core.errors import InputError, TurnError
+from kvchat.core.request import Request
+from kvchat.decoding.drafts.lookup import Lookup
 from kvchat.decoding.stepper import Stepper
-from kvchat.errors import InputError, TurnError
-from kvchat.prompt.window import Fitter
-from kvchat.request import Request
+from kvchat.prompt.window import WindowFitter
 from kvchat.runtime.base import run_alone
 from kvchat.runtime.vision import FIRST_IMAGE_ID
 from support.vision import IMAGE_ID, VLM, checkpoint_folder, square, word
@@ -26,7 +26,7 @@ def chat_with(engine, **settings):
 
 
 def prompt_for(engine, *messages):
-    return Fitter(engine.template).fit(Request(messages=messages), 1024).ids
+    return WindowFitter(engine.template).fit(Request(messages=messages), 1024).ids
 
 
 @pytest.fixture

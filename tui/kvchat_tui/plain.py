@@ -3,24 +3,15 @@
 import codecs
 import signal
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from io import BufferedReader
-from threading import Event as Flag
 from typing import cast
 
-from kvchat import (
-    Done,
-    Event,
-    KvchatError,
-    Progress,
-    Reasoning,
-    Text,
-    ToolFinished,
-    ToolStarted,
-    decode_text,
-    printable,
-)
+from kvchat import Done, Event, KvchatError, Progress, Reasoning, Text, ToolFinished, ToolStarted
+from kvchat.core.files import decode_text
+from kvchat.core.terminal import printable
 from kvchat_tui.session import Launch, Session, commands, figures
 
 _QUOTES = '"""'
@@ -31,7 +22,7 @@ def run_plain(launch: Launch) -> int:
     front = PlainFront()
     with closing(Session(launch, front)) as session:
         session.start()
-        for progress in session.slot.loading(Flag()):
+        for progress in session.slot.loading(threading.Event()):
             front.show(progress)
         if front.interactive:
             front.note(

@@ -8,15 +8,15 @@ from time import perf_counter
 
 import numpy as np
 
+from kvchat.core.errors import InputError, TurnError
+from kvchat.core.events import final_reply
+from kvchat.core.request import Request
+from kvchat.core.settings import Settings
 from kvchat.decoding.sampling import Sampler
 from kvchat.decoding.stepper import Stepper
 from kvchat.engine import Engine
-from kvchat.errors import InputError, TurnError
-from kvchat.events import final_reply
-from kvchat.request import Request
-from kvchat.runtime.base import Adapter, Batch, Logits, Sequence, run_alone
+from kvchat.runtime.base import Batch, Logits, Sequence, run_alone
 from kvchat.runtime.loading import choose_window
-from kvchat.settings import Settings
 
 _FILLER = "The harbour master wrote down each ship that came in, with its cargo and its crew. "
 _NEW_TOKENS_WHEN_WARM = 16
@@ -32,6 +32,8 @@ class Plan:
     """Tokens of KV to allocate. None is what the prompt and the generation need."""
     reuse_generator: bool = False
     settings: Settings = field(default_factory=Settings)
+    may_stop: bool = False
+    """Whether the model may end its reply before `generation_length`."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,9 @@ class Benchmark:
         profile = engine.runtime.profile
         self._window = choose_window(profile, max(plan.max_length or needed, 16))
         self._sampler = Sampler.of(plan.settings, profile.sampling)
-        self._adapter = adapter_of(engine, plan.settings)
+        adapter = plan.settings.adapter
+        self._adapter = engine.runtime.adapter(adapter) if adapter else None
+        self._stop_tokens = list(engine.model.text.stop_tokens)
         self._kept: Sequence | None = None
         self.generated: list[int] = []
         """The first row's tokens, from the latest run."""
@@ -115,11 +119,15 @@ class Benchmark:
                     logits = feed([row[-1:] for row in rows] if step else rows)
                     with _timed(timings.sampling):
                         self._sample(logits, rows)
+                if rows[0][-1] in self._stop_tokens:
+                    break
         self.generated = rows[0][len(self._prompt) :]
 
     def _sample(self, logits: Logits, rows: list[list[int]]) -> None:
-        check_finite(logits)
-        logits[:, list(self._engine.model.text.stop_tokens)] = -np.inf
+        if not np.isfinite(logits.max()):
+            raise TurnError("The model gave NaN or infinite logits. Check it with: kvchat doctor")
+        if not self._plan.may_stop:
+            logits[:, self._stop_tokens] = -np.inf
         for scores, row in zip(logits, rows, strict=True):
             row.append(self._sampler.pick(scores, row))
 
@@ -139,15 +147,6 @@ class Benchmark:
             return run_alone(stepper.logits())[np.newaxis]
 
         return feed
-
-
-def adapter_of(engine: Engine, settings: Settings) -> Adapter | None:
-    return engine.runtime.adapter(settings.adapter) if settings.adapter else None
-
-
-def check_finite(logits: Logits) -> None:
-    if not np.isfinite(logits.max()):
-        raise TurnError("The model gave NaN or infinite logits. Check it with: kvchat doctor")
 
 
 @contextmanager

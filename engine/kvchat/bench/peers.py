@@ -2,6 +2,7 @@
 
 import socket
 import subprocess
+import threading
 import time
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,19 +10,18 @@ from dataclasses import dataclass, field
 from http.client import HTTPConnection
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
-from threading import Event as Flag
 from typing import Any
 
 import psutil
 
-from kvchat.backend import Backend, ModelInfo
 from kvchat.constraints import JsonSchema
+from kvchat.core.backend import Backend, ModelInfo
+from kvchat.core.errors import KvchatError, SetupError
+from kvchat.core.events import Done, Event, Reply, Text
+from kvchat.core.request import Request
 from kvchat.engine import Engine
-from kvchat.errors import KvchatError, SetupError
-from kvchat.events import Done, Event, Reply, Text
 from kvchat.prompt.template import Template
 from kvchat.remote import Remote
-from kvchat.request import Request
 
 Running = Iterator[tuple[Backend, psutil.Process]]
 _START_SECONDS = 300
@@ -99,14 +99,14 @@ class _PlainBackend:
     """Keeps a generator for each chat, and appends only the new turn to it."""
 
     def __init__(self, folder: Path) -> None:
-        from kvchat.runtime.plain_oga import PlainOga
+        from kvchat.runtime.oga.plain import PlainOga
 
         self.info = ModelInfo(str(folder), "CPU")
         self._template = Template(folder)
         self._oga = PlainOga(folder)
 
     def generate(
-        self, request: Request, cancel: Flag | None = None
+        self, request: Request, cancel: threading.Event | None = None
     ) -> Generator[Event, None, None]:
         template, output = self._template, request.output
         ids = template.vocabulary.encode(template.render(request, request.messages))

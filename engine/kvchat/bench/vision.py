@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -10,17 +9,15 @@ from typing import Any
 import numpy as np
 
 from kvchat.bench.memory import peak_memory
-from kvchat.bench.passes import adapter_of, check_finite
-from kvchat.decoding.stepper import Stepper
+from kvchat.bench.passes import Benchmark, Plan
+from kvchat.core.images import Image
+from kvchat.core.messages import Message
+from kvchat.core.request import Request
+from kvchat.core.settings import Settings
 from kvchat.engine import Engine
-from kvchat.images import Image
-from kvchat.messages import Message
-from kvchat.prompt.window import Fitter
-from kvchat.request import Request
-from kvchat.runtime.base import run_alone
+from kvchat.prompt.window import WindowFitter
 from kvchat.runtime.loading import choose_window
 from kvchat.runtime.vision import ImageToken
-from kvchat.settings import Settings
 
 Size = tuple[int, int]
 Result = dict[str, Any]
@@ -37,7 +34,7 @@ _STATISTICS: dict[str, Callable[[Any], Any]] = {
 
 
 @dataclass(frozen=True)
-class Plan:
+class VisionPlan:
     image: Path
     prompt: str
     iterations: int
@@ -56,7 +53,7 @@ class _Run:
 
 
 class VisionBenchmark:
-    def __init__(self, engine: Engine, plan: Plan, note: Callable[[str], None]) -> None:
+    def __init__(self, engine: Engine, plan: VisionPlan, note: Callable[[str], None]) -> None:
         self._engine, self._plan, self._note = engine, plan, note
         self._vision = engine.template.seeing()
         self._window = choose_window(engine.runtime.profile, plan.settings.window)
@@ -102,24 +99,22 @@ class VisionBenchmark:
         self._vision.forget()
         began = perf_counter()
         image = Image.open(self._plan.image, size=size)
-        prompt = Fitter(engine.template).fit(self._request(image), self._window).ids
+        prompt = WindowFitter(engine.template).fit(self._request(image), self._window).ids
         preprocessing_ms = (perf_counter() - began) * 1000
 
-        length = min(len(prompt) + self._most, self._window)
-        sequence = engine.runtime.open(self._window)
-        sequence.adapt(adapter_of(engine, settings))
-        sequence.reserve(length)
-        stepper = Stepper(sequence, prompt, limit=self._window, chunk_size=settings.chunk_size)
-        times = [perf_counter()]
-        while len(stepper.tokens) < length:
-            check_finite(logits := run_alone(stepper.logits()))
-            stepper.push(token := int(logits.argmax()))
-            times.append(perf_counter())
-            if token in engine.model.text.stop_tokens:
-                break
-        sequence.close()
-        token_ms = [(after - before) * 1000 for before, after in pairwise(times)]
-        reply = stepper.tokens[len(prompt) :]
+        plan = Plan(
+            generation_length=min(self._most, self._window - len(prompt)),
+            repetitions=1,
+            warmup=0,
+            max_length=self._window,
+            reuse_generator=True,
+            settings=settings.updated(temperature=0, repetition_penalty=1),
+            may_stop=True,
+        )
+        benchmark = Benchmark(engine, plan, prompt)
+        timings = benchmark.cold()
+        token_ms = [seconds * 1000 for seconds in (*timings.prompt, *timings.generation)]
+        reply = benchmark.generated
         return _Run((image.width, image.height), prompt, reply, preprocessing_ms, token_ms)
 
 

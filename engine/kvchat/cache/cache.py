@@ -15,7 +15,7 @@ from kvchat.cache.blocks import (
 )
 from kvchat.cache.boundaries import Boundaries
 from kvchat.cache.memory import MemoryStore
-from kvchat.events import CacheKind
+from kvchat.core.events import CacheKind
 from kvchat.runtime.base import KV, Adapter, Runtime, Sequence
 from kvchat.runtime.vision import FIRST_IMAGE_ID, images_end
 
@@ -49,6 +49,8 @@ class Lease:
     kind: CacheKind = "cold"
     obstacle: str = ""
     """What kept the runtime from using more of what was live."""
+    shared_tokens: int = 0
+    """How much of the sequence other requests may copy while this one runs."""
     revoked: bool = False
     """Whether the cache was cleared meanwhile, so that nothing of this request may stay."""
 
@@ -79,6 +81,7 @@ class Cache:
     ) -> Lease:
         """The last token is never reused, since the reply needs the logits that follow it."""
         wanted = as_tokens(ids[:-1] if reuse else [])
+        self._save_running_prompts()
         if namespace.scope:
             # Cut first, so that nothing below depends on what lies beyond the boundary.
             known = self.known_length(wanted, namespace, on_disk=True)
@@ -96,6 +99,7 @@ class Cache:
         if reused < len(sequence.tokens):
             sequence.truncate(reused)
         lease = Lease(sequence, namespace, owner, reused, kind if reused else "cold", obstacle)
+        lease.shared_tokens = len(ids) if reuse else 0
         self._leased.add(lease)
         return lease
 
@@ -104,7 +108,7 @@ class Cache:
         tokens, namespace = as_tokens(lease.sequence.tokens), lease.namespace
         if namespace.scope and len(tokens) >= prompt_tokens:
             for end in (prompt_tokens - 1, prompt_tokens, len(tokens)):
-                self._boundaries.remember(namespace.scope, tokens[:end])
+                self._boundaries.remember(self._root(namespace), tokens[:end])
         if self._runtime.abilities.snapshots:
             self._save_in_memory(lease, list(chain(self._root(namespace), tokens)))
             if self._disk.budget:
@@ -134,9 +138,11 @@ class Cache:
 
     def shareable(self, tokens: Tokens, namespace: Namespace, length: int) -> int:
         """How much of a prefix of this length the scope lets one request have from another."""
-        return (
-            self._boundaries.floor(namespace.scope, tokens, length) if namespace.scope else length
-        )
+        if not namespace.scope:
+            return length
+        # Only a request whose own KV is readable here sets a boundary, or one could be planted.
+        roots = map(self._root, namespace.readable)
+        return max(self._boundaries.floor(root, tokens, length) for root in roots)
 
     @property
     def live_tokens(self) -> int:
@@ -164,6 +170,13 @@ class Cache:
     def _root(self, namespace: Namespace) -> str:
         checksum = namespace.adapter.checksum if namespace.adapter else ""
         return repr((self._runtime.identity, namespace.scope, namespace.exact, checksum))
+
+    def _save_running_prompts(self) -> None:
+        """Requests that arrive together often share a prefix, which only the first need compute."""
+        for lease in self._leased if self._runtime.abilities.snapshots else ():
+            if not lease.revoked:
+                tokens = as_tokens(lease.sequence.tokens[: lease.shared_tokens])
+                self._save_in_memory(lease, list(chain(self._root(lease.namespace), tokens)))
 
     def _save_in_memory(self, lease: Lease, keys: list[BlockKey]) -> None:
         per_token = self._runtime.profile.kv_bytes_per_token

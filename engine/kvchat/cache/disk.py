@@ -24,7 +24,7 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest, xxh3_128
 
 from kvchat.cache.blocks import BLOCK_TOKENS, Block, BlockKey, Tokens, name_of, shared_length
-from kvchat.files import deleting, home
+from kvchat.core.files import deleting, home
 from kvchat.runtime.base import KV
 
 _HEADER = struct.Struct("<8s16sI")

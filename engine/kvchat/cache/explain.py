@@ -6,11 +6,11 @@ from itertools import zip_longest
 
 from kvchat.cache.blocks import Tokens, as_tokens, shared_length
 from kvchat.cache.cache import Cache, Lease, Namespace
-from kvchat.events import Explanation
-from kvchat.messages import Message
+from kvchat.core.events import Explanation
+from kvchat.core.messages import Message
+from kvchat.core.request import Request
 from kvchat.prompt.vocabulary import Vocabulary
 from kvchat.prompt.window import Prompt
-from kvchat.request import Request
 from kvchat.runtime.vision import FIRST_IMAGE_ID
 
 _REMEMBERED_TURNS = 128

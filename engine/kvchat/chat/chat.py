@@ -1,24 +1,24 @@
 """A conversation, and all that can be done with its turns."""
 
+import threading
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
-from threading import Event as Flag
 from typing import Any
 
-from kvchat.backend import Backend
 from kvchat.chat.loop import ToolLoop
 from kvchat.chat.turn import Pending, Turn, new_id, split_into_turns
 from kvchat.constraints import OutputSpec
 from kvchat.constraints.python_types import Typed, as_constraint
-from kvchat.errors import InputError, reads_only_text
-from kvchat.events import Done, Event, Reply, final_reply
-from kvchat.files import read_content
-from kvchat.images import Image, ImageSource
-from kvchat.messages import Message, ToolCall
-from kvchat.request import Request
-from kvchat.settings import Settings
+from kvchat.core.backend import Backend
+from kvchat.core.errors import InputError, reads_only_text
+from kvchat.core.events import Done, Event, Reply, final_reply
+from kvchat.core.files import read_content
+from kvchat.core.images import Image, ImageSource
+from kvchat.core.messages import Message, ToolCall
+from kvchat.core.request import Request
+from kvchat.core.settings import Settings
 from kvchat.tools.tool import Tool
 
 Stream = Generator[Event, None, None]
@@ -57,7 +57,7 @@ class Chat:
         self._turns: tuple[Turn, ...] = ()
         self._in_turns: list[Message] = []  # What `messages` held when `_turns` was made.
         self._loop: ToolLoop | None = None
-        self._cancel = Flag()
+        self._cancel = threading.Event()
 
     @property
     def turns(self) -> tuple[Turn, ...]:
@@ -107,7 +107,6 @@ class Chat:
         question = user_message(prompt, files, images)
         if typed is None:
             typed = prompt if isinstance(prompt, str) else prompt.content
-        self._cancel = Flag()
         return self._prepare(Turn(typed, (question,), options=options), replacing, **options)
 
     def retry(self, **options: Any) -> Reply:
@@ -115,10 +114,15 @@ class Chat:
         return final_reply(self.stream_retry(**options))
 
     def stream_retry(self, **options: Any) -> Stream:
-        """Ask as the last question was asked, except for the options that are given here."""
+        """Ask as the last question was asked, except for the options that are given here.
+
+        If the turn ran tools and then gave no answer, it goes on from their results.
+        """
         last = self._last_turn()
-        options = {**last.options, "typed": last.typed, **options}
-        return self.stream(last.question, replacing=len(self.turns) - 1, **options)
+        typed = options.pop("typed", last.typed)
+        done = {"rounds": last.rounds} if last.awaits_answer else {}
+        turn = Turn(typed, (last.question,), options={**last.options, **options})
+        return self._prepare(turn, len(self.turns) - 1, **{**last.options, **done, **options})
 
     def cancel(self) -> None:
         """End the running turn, from any thread. What was written so far is kept."""
@@ -155,7 +159,8 @@ class Chat:
         """
         turn = pending.turn
         if kept := turn.ran_tools or (bool(turn.written) and pending.at >= len(self.turns)):
-            self.turns = (*self.turns, turn.closed())
+            takes_over = pending.at == len(self.turns) - 1 and turn.goes_on_from(self.turns[-1])
+            self.turns = (*self.turns[: -1 if takes_over else None], turn.closed())
         return kept
 
     def _prepare(
@@ -189,12 +194,18 @@ class Chat:
             tool_choice=tool_choice,
             today=self.today,
         )
+        self._cancel = threading.Event()
         return self._answer(turn, replacing, request, typed, self._cancel)
 
     def _answer(
-        self, turn: Turn, replacing: int | None, request: Request, typed: Typed | None, cancel: Flag
+        self,
+        turn: Turn,
+        replacing: int | None,
+        request: Request,
+        typed: Typed | None,
+        cancel: threading.Event,
     ) -> Stream:
-        earlier = self.turns[:replacing]
+        earlier, length = self.turns[:replacing], len(self.turns)
         past = [Message("system", self.system)] if self.system else []
         past += [message for old in earlier for message in old.messages]
         pending = Pending(turn, len(earlier))
@@ -213,8 +224,13 @@ class Chat:
             self.recover(loop.pending)
             raise
         else:
-            if loop.pending.turn.written:
-                self.turns = (*self.turns[:replacing], loop.pending.turn.closed())
+            turn = loop.pending.turn
+            if replacing is None:
+                self.recover(Pending(turn, len(self.turns)))
+            elif reply.finish == "cancelled" and not turn.answered:
+                self.recover(loop.pending)
+            else:  # Any turn that was asked meanwhile stays too.
+                self.turns = (*self.turns[:replacing], turn.closed(), *self.turns[length:])
         finally:
             self._loop = None
             self.on_change()

@@ -9,9 +9,9 @@ from urllib.parse import quote
 
 from kvchat.chat.conversation import Conversation
 from kvchat.chat.turn import Turn
-from kvchat.errors import InputError
-from kvchat.images import Image
-from kvchat.messages import ToolSpec
+from kvchat.core.errors import InputError
+from kvchat.core.images import Image
+from kvchat.core.messages import ToolSpec
 
 Json = dict[str, Any]
 

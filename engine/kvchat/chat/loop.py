@@ -1,17 +1,17 @@
 """Answers one question: the model and its tools take turns, until the model calls no more."""
 
+import threading
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from threading import Event as Flag
 from time import perf_counter
 from typing import Any
 
-from kvchat.backend import Backend
 from kvchat.chat.turn import Pending, Turn
 from kvchat.constraints.python_types import Typed
-from kvchat.errors import KvchatError, OutputError
-from kvchat.events import (
+from kvchat.core.backend import Backend
+from kvchat.core.errors import KvchatError, OutputError
+from kvchat.core.events import (
     Done,
     Event,
     Progress,
@@ -22,8 +22,8 @@ from kvchat.events import (
     ToolFinished,
     ToolStarted,
 )
-from kvchat.messages import Message, ToolCall
-from kvchat.request import ATTEMPTS, Request
+from kvchat.core.messages import Message, ToolCall
+from kvchat.core.request import ATTEMPTS, Request
 from kvchat.tools.tool import Tool
 
 _SUMMED = ("prompt_tokens", "reused_tokens", "completion_tokens", "passes")
@@ -38,7 +38,7 @@ class ToolLoop:
     typed: Typed | None
     tools: Sequence[Tool]
     approve: Callable[[ToolCall], bool] | None
-    cancel: Flag
+    cancel: threading.Event
     on_call: Callable[[], None]
     """Called just before a tool runs, and again with its result, so that both can be saved."""
     _replies: list[Reply] = field(default_factory=list)

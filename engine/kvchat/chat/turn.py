@@ -6,8 +6,8 @@ from typing import Any, Self
 from uuid import uuid4
 
 from kvchat.constraints import OutputSpec
-from kvchat.events import Progress, Reply, Started
-from kvchat.messages import Message
+from kvchat.core.events import Progress, Reply, Started
+from kvchat.core.messages import Message
 
 UNKNOWN_RESULT = "Error: the call was broken off. Whether it took effect is unknown."
 
@@ -51,8 +51,27 @@ class Turn:
         return self.messages[1 + len(self.options.get("rounds", ())) :]
 
     @property
+    def answered(self) -> bool:
+        """Whether it ends in words for the user, and not in thinking or tool calls."""
+        last = self.messages[-1]
+        return last.role == "assistant" and bool(last.content) and not last.tool_calls
+
+    @property
     def ran_tools(self) -> bool:
         return any(message.tool_calls for message in self.written)
+
+    @property
+    def awaits_answer(self) -> bool:
+        return self.ran_tools and not self.answered
+
+    @property
+    def rounds(self) -> tuple[Message, ...]:
+        """Of a closed turn: the calls and results between its question and its answer."""
+        return self.messages[1:-1]
+
+    def goes_on_from(self, earlier: "Turn") -> bool:
+        start = self.messages[1 : 1 + len(earlier.rounds)]
+        return earlier.awaits_answer and start == earlier.rounds
 
     def result_of(self, position: int, call: int) -> str | None:
         """What a tool answered to a call in the message at `position`. Results follow in order."""

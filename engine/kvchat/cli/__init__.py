@@ -14,13 +14,15 @@ from pathlib import Path
 
 from kvchat.cli.app import app
 from kvchat.cli.console import NoteHandler, tell
-from kvchat.errors import KvchatError, too_little_memory
+from kvchat.core.errors import KvchatError, too_little_memory
 
 
 def main() -> None:
     _prepare_streams()
     # What is open gets closed and what is temporary gets deleted, as after Ctrl-C.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for name in {"SIGTERM", "SIGHUP"} & signal.Signals.__members__.keys():
+        if signal.getsignal(signal.Signals[name]) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(signal.Signals[name], signal.default_int_handler)
     logging.getLogger("kvchat").addHandler(NoteHandler())
     try:
         add_commands()

@@ -10,7 +10,7 @@ from typer.core import TyperCommand
 
 from kvchat.cli import flags
 from kvchat.cli.choices import choose, known_names
-from kvchat.errors import InputError
+from kvchat.core.errors import InputError
 
 Command = Callable[..., None]
 

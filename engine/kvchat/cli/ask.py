@@ -14,9 +14,9 @@ from kvchat.cli.app import choosing, command
 from kvchat.cli.backends import amd_window, open_backend
 from kvchat.cli.choices import Choices
 from kvchat.cli.console import print_reply, tell, tell_figures
-from kvchat.errors import InputError
-from kvchat.files import MAX_FILE_BYTES, decode_text, parse_json, read_content, read_json
-from kvchat.options import DEFAULT_VISION_MODEL
+from kvchat.core.errors import InputError
+from kvchat.core.files import MAX_FILE_BYTES, decode_text, parse_json, read_content, read_json
+from kvchat.core.options import DEFAULT_VISION_MODEL
 
 if TYPE_CHECKING:
     from kvchat.constraints import Constraint
@@ -66,9 +66,9 @@ def ask(
 ) -> None:
     """Answer one prompt. Text on stdin comes before it, or is the prompt."""
     from kvchat.chat.chat import Chat, user_message
-    from kvchat.images import Image
-    from kvchat.request import Request
-    from kvchat.settings import Settings
+    from kvchat.core.images import Image
+    from kvchat.core.request import Request
+    from kvchat.core.settings import Settings
 
     output = _constraint(schema, regex, choice, grammar)
     pictures = [Image.open(path, size=image_size) for path in images or ()]
@@ -97,7 +97,7 @@ def ask(
             "max_tokens": _IMAGE_REPLY_TOKENS if pictures else None,
             "window": amd_window(backend.info, max_length, IMAGE_WINDOW if pictures else None),
         }
-        settings = Settings().updated(**defaults | choices.settings)
+        settings = Settings.merged(defaults, choices.settings)
         if raw:
             events = backend.generate(
                 Request(raw=message.content, settings=settings, output=output)
@@ -126,18 +126,20 @@ def _gather(*prompts: str | None, raw: bool) -> str:
 def _constraint(
     schema: str | None, regex: str | None, choice: list[str] | None, grammar: Path | None
 ) -> "Constraint | None":
-    from kvchat.constraints import Choice, Grammar, JsonSchema, Regex
+    from kvchat.constraints import OutputSpec
 
-    if sum(given is not None for given in (schema, regex, choice or None, grammar)) > 1:
+    given = OutputSpec.among(
+        json_schema=schema, regex=regex, choice=choice or None, grammar=grammar
+    )
+    if len(given) > 1:
         raise InputError("Give only one of --schema, --regex, --choice and --grammar.")
     if schema is not None:
         inline = schema.lstrip()[:1] in ("{", "")
-        return JsonSchema(parse_json(schema, "--schema") if inline else read_json(Path(schema)))
+        source = parse_json(schema, "--schema") if inline else read_json(Path(schema))
+        return OutputSpec("json_schema", source).constraint()
     if grammar is not None:
-        return Grammar(read_content(grammar))
-    if regex is not None:
-        return Regex(regex)
-    return Choice(choice) if choice else None
+        return OutputSpec("grammar", read_content(grammar)).constraint()
+    return given[0].constraint() if given else None
 
 
 def _prompt_text(tokenizer: Path | None, ids: tuple[int, ...] | None) -> str:

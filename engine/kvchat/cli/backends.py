@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 from kvchat.cli.console import progress_bar, tell
-from kvchat.options import DEFAULT_MODEL
+from kvchat.core.options import DEFAULT_MODEL
 
 if TYPE_CHECKING:
-    from kvchat.backend import Backend, ModelInfo
+    from kvchat.core.backend import Backend, ModelInfo
     from kvchat.engine import Engine
 
 

@@ -12,8 +12,8 @@ from kvchat.cli.backends import open_engine
 from kvchat.cli.choices import Choices
 from kvchat.cli.console import tell
 from kvchat.cli.outputs import check_outputs, write_json
-from kvchat.errors import InputError
-from kvchat.files import read_content
+from kvchat.core.errors import InputError
+from kvchat.core.files import read_content
 
 if TYPE_CHECKING:
     from kvchat.bench.passes import Plan
@@ -88,7 +88,7 @@ def bench(
 ) -> None:
     """Measure prefill and decode speed, with no template, no drafts and no early end."""
     from kvchat.bench.passes import Plan, filler_prompt
-    from kvchat.settings import Settings
+    from kvchat.core.settings import Settings
 
     if sum(given is not None for given in (lengths or None, prompt, prompt_file)) > 1:
         raise InputError("Give only one of --prompt_length, --prompt and --prompt_file.")
@@ -100,7 +100,7 @@ def bench(
 
     with open_engine(model, **choices.options_over(disk_cache=0)) as engine:
         tell(engine.info)
-        settings = Settings().updated(**choices.settings)
+        settings = Settings.merged(choices.settings)
         window = settings.window or (engine.info.window if max_length == -1 else max_length)
         length = settings.max_tokens or Plan.generation_length
         plan = Plan(batch_size, length, repetitions, warmup, window, reuse_generator, settings)

@@ -9,7 +9,7 @@ from kvchat.cli import flags
 from kvchat.cli.app import command
 from kvchat.cli.choices import choose
 from kvchat.cli.console import tell
-from kvchat.errors import InputError
+from kvchat.core.errors import InputError
 
 if TYPE_CHECKING:
     from kvchat.bench.peers import Peer
@@ -51,9 +51,9 @@ def bench_peers(
     sets: flags.Set = None,
 ) -> None:
     """Time scenarios beside other programs, and print ratios."""
+    from kvchat.bench.comparison import compare, table
     from kvchat.bench.peers import Kvchat, PlainLoop
-    from kvchat.bench.race import race, table
-    from kvchat.options import DEFAULT_MODEL
+    from kvchat.core.options import DEFAULT_MODEL
     from kvchat.scenario.loader import load
     from kvchat.scenario.runner import DEFAULTS
 
@@ -70,11 +70,11 @@ def bench_peers(
     peers += _llama_servers(llama_server, gguf or [], speculation or [_SPECULATION])
     peers += [PlainLoop("plain OGA", oga)] if oga else []
 
-    laps = []
-    for lap in race(peers, workloads, rounds):
-        tell(f"{lap.workload}, {lap.peer}: {lap.seconds:.2f} s")
-        laps.append(lap)
-    print("\n".join(table(laps)))
+    timings = []
+    for timing in compare(peers, workloads, rounds):
+        tell(f"{timing.workload}, {timing.peer}: {timing.seconds:.2f} s")
+        timings.append(timing)
+    print("\n".join(table(timings)))
 
 
 def _llama_servers(program: str, models: list[Path], speculations: list[str]) -> "list[Peer]":

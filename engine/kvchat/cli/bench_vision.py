@@ -13,10 +13,10 @@ from kvchat.cli.backends import amd_window, open_engine
 from kvchat.cli.choices import Choices
 from kvchat.cli.console import tell
 from kvchat.cli.outputs import check_outputs, write_json
-from kvchat.errors import InputError, KvchatError, TurnError
-from kvchat.files import write_text
-from kvchat.options import DEFAULT_VISION_MODEL
-from kvchat.terminal import printable
+from kvchat.core.errors import InputError, KvchatError, TurnError
+from kvchat.core.files import write_text
+from kvchat.core.options import DEFAULT_VISION_MODEL
+from kvchat.core.terminal import printable
 
 if TYPE_CHECKING:
     from kvchat.bench.vision import Size, VisionBenchmark
@@ -66,9 +66,9 @@ def bench_vision(
 
     By default a reply has at most 100 tokens.
     """
-    from kvchat.bench.vision import Plan, VisionBenchmark, heading, row
-    from kvchat.images import Image
-    from kvchat.settings import Settings
+    from kvchat.bench.vision import VisionBenchmark, VisionPlan, heading, row
+    from kvchat.core.images import Image
+    from kvchat.core.settings import Settings
 
     sweep = _sizes([*(sizes or ()), *(more_sizes or ())]) if sizes or more_sizes or folder else []
     if sweep and (output or image_size):
@@ -85,8 +85,8 @@ def bench_vision(
             "max_tokens": _REPLY_TOKENS,
             "window": amd_window(engine.info, max_length, IMAGE_WINDOW),
         }
-        plan = Plan(
-            image, prompt, iterations, warmup, Settings().updated(**defaults | choices.settings)
+        plan = VisionPlan(
+            image, prompt, iterations, warmup, Settings.merged(defaults, choices.settings)
         )
         benchmark = VisionBenchmark(engine, plan, tell if verbose else lambda text: None)
         if show_prompt:

@@ -10,12 +10,12 @@ from kvchat.cli import flags
 from kvchat.cli.app import choosing, command
 from kvchat.cli.backends import open_backend
 from kvchat.cli.choices import Choices
-from kvchat.errors import InputError
-from kvchat.options import DEFAULT_MODEL, EngineOptions
+from kvchat.core.errors import InputError
+from kvchat.core.options import DEFAULT_MODEL, EngineOptions
 
 if TYPE_CHECKING:
-    from kvchat.backend import Backend
-    from kvchat.events import OnProgress
+    from kvchat.core.backend import Backend
+    from kvchat.core.events import OnProgress
 
 
 @command('kvchat chat -m HuggingFaceTB/SmolLM2-360M-Instruct -s "Be brief."')
@@ -41,8 +41,9 @@ def chat(
     endpoint: flags.Endpoint = None,
 ) -> None:
     """Chat in the terminal. Chats are saved as they go; F1 or /help shows the rest."""
-    from kvchat import ChatStore, Setup
-    from kvchat.chat.config import Config
+    from kvchat.chat.conversation import Setup
+    from kvchat.chat.saved import ChatStore
+    from kvchat_tui.config import Config
     from kvchat_tui.session import Launch
 
     config = Config.read(config_file)

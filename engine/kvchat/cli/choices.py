@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvchat.cli.console import tell
-from kvchat.errors import InputError, suggest
-from kvchat.options import OPTION_NAMES, EngineOptions
+from kvchat.core.errors import InputError, suggest
+from kvchat.core.options import OPTION_NAMES, EngineOptions
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Choices:
 
     def overrides(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
         """The settings to lay over a file's, in which those that were reset have their defaults."""
-        from kvchat.settings import Settings
+        from kvchat.core.settings import Settings
 
         usual = {**Settings().model_dump(), **defaults}
         return {name: usual[name] for name in usual.keys() & self.reset} | self.settings
@@ -37,14 +37,14 @@ class Choices:
 
 def known_names() -> list[str]:
     """All that --set takes."""
-    from kvchat.settings import Settings
+    from kvchat.core.settings import Settings
 
     return [*Settings.model_fields, *OPTION_NAMES]
 
 
 def choose(sets: list[str] | None, *, endpoint: str | None = None, **flags: Any) -> Choices:
     """A flag that is None wasn't given. A pair overrides the flags and the pairs before it."""
-    from kvchat.settings import Settings, parse_setting
+    from kvchat.core.settings import Settings, parse_setting
 
     given = {name: value for name, value in flags.items() if value is not None}
     given |= map(parse_setting, sets or ())
@@ -57,4 +57,4 @@ def choose(sets: list[str] | None, *, endpoint: str | None = None, **flags: Any)
     EngineOptions.of(options)
     if endpoint and options:
         tell(f"note: with --endpoint, these have no effect: {', '.join(options)}.")
-    return Choices(Settings().updated(**settings).given(), options, reset)
+    return Choices(Settings.merged(settings).given(), options, reset)

@@ -7,12 +7,12 @@ from contextlib import closing, contextmanager
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from kvchat.terminal import printable
+from kvchat.core.terminal import printable
 
 if TYPE_CHECKING:
     import rich.progress
 
-    from kvchat.events import Event, Progress, Reply
+    from kvchat.core.events import Event, Progress, Reply
 
 
 def tell(text: object, end: str = "\n") -> None:
@@ -38,7 +38,7 @@ def print_reply(
     events: "Generator[Event, None, None]", *, thinking: bool, whole: bool = False, label: str = ""
 ) -> "Reply":
     """With `whole`, nothing is printed until the value is known to be valid."""
-    from kvchat.events import Done, Progress, Reasoning, Text
+    from kvchat.core.events import Done, Progress, Reasoning, Text
 
     shown = printable if sys.stdout.isatty() else str
     with closing(events), progress_bar() as bar:

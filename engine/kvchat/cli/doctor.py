@@ -10,9 +10,9 @@ from kvchat.cli import flags
 from kvchat.cli.app import choosing, command
 from kvchat.cli.choices import Choices
 from kvchat.cli.console import progress_bar
-from kvchat.errors import SetupError
-from kvchat.options import EngineOptions
-from kvchat.terminal import printable
+from kvchat.core.errors import SetupError
+from kvchat.core.options import EngineOptions
+from kvchat.core.terminal import printable
 
 if TYPE_CHECKING:
     from kvchat.doctor.finding import Finding
@@ -45,7 +45,7 @@ def _findings(model: str | None, options: EngineOptions) -> "Iterator[Finding]":
         yield Finding("model", "absent", "name one with -m to probe it")
         return
     from kvchat.doctor.examination import examine_model
-    from kvchat.models.store import prepare
+    from kvchat.models.prepare import prepare
 
     try:
         with progress_bar() as bar:

@@ -7,8 +7,8 @@ from typing import Annotated
 
 from typer import Option
 
-from kvchat.errors import InputError
-from kvchat.files import ENCODING_VARIABLE
+from kvchat.core.errors import InputError
+from kvchat.core.files import ENCODING_VARIABLE
 
 
 def _name_encoding(name: str | None) -> None:

@@ -12,8 +12,8 @@ from kvchat.cli.app import choosing, command
 from kvchat.cli.backends import amd_window, open_engine
 from kvchat.cli.choices import Choices
 from kvchat.cli.console import print_reply, tell, tell_figures
-from kvchat.errors import InputError, TurnError
-from kvchat.files import MAX_FILE_BYTES, decode_text
+from kvchat.core.errors import InputError, TurnError
+from kvchat.core.files import MAX_FILE_BYTES, decode_text
 
 _SAMPLING = {
     "top_p": Annotated[
@@ -107,10 +107,10 @@ def model_chat(
     timings: Annotated[bool, Option("-tm", "--timings", help="Print each turn's speed.")] = False,
 ) -> None:
     """Chat as AMD's model_chat.py does. With no file it is interactive, until quit()."""
-    from kvchat.amd_chat import Limits, fit, read_guidance, read_prompts, timing_line
+    from kvchat.amd.model_chat import Limits, fit, read_guidance, read_prompts, timing_line
     from kvchat.chat.chat import Chat
+    from kvchat.core.settings import Settings
     from kvchat.models.ryzenai import PLAIN_WINDOW
-    from kvchat.settings import Settings
 
     if prompt_length and not prompt_file:
         raise InputError("--prompt_length cuts the file that --prompt_file names. Give that too.")
@@ -122,7 +122,7 @@ def model_chat(
     private = {} if prompts or "cache_folder" in choices.options else {"disk_cache": 0}
     with open_engine(model, **choices.options_over(long_context=long, **private)) as engine:
         defaults = {"window": amd_window(engine.info, max_length, PLAIN_WINDOW)}
-        settings = Settings().updated(**defaults | choices.settings)
+        settings = Settings.merged(defaults, choices.settings)
         heat = engine.runtime.profile.temperature(do_sample or None, settings.temperature)
         settings = settings.updated(temperature=heat)
         if verbose:

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from kvchat.cli.app import command
-from kvchat.files import home
+from kvchat.core.files import home
 
 
 @command("kvchat models --remove HuggingFaceTB/SmolLM2-360M-Instruct")

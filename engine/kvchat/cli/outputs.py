@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-from kvchat.errors import InputError
-from kvchat.files import write_text, writing
+from kvchat.core.errors import InputError
+from kvchat.core.files import write_text, writing
 
 # How a file of each kind begins, as kvchat writes it.
 _SIGNS = {
@@ -41,6 +41,12 @@ def check_outputs(outputs: Mapping[str, Path | None], inputs: Iterable[Path | No
                 if not path.is_fifo():  # Its reader would take the close for the end.
                     path.open("ab").close()
             taken.append(path)
+
+
+def empty_if_it_holds(path: Path, kind: str) -> None:
+    with writing(path):
+        if path.is_file() and _is_empty_or_holds(path, kind):
+            path.write_bytes(b"")
 
 
 def write_json(path: Path, value: object) -> None:

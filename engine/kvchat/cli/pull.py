@@ -8,8 +8,8 @@ from kvchat.cli import flags
 from kvchat.cli.app import choosing, command
 from kvchat.cli.choices import Choices
 from kvchat.cli.console import progress_bar
-from kvchat.errors import InputError
-from kvchat.options import DEFAULT_MODEL
+from kvchat.core.errors import InputError
+from kvchat.core.options import DEFAULT_MODEL
 
 
 @command("kvchat pull HuggingFaceTB/SmolLM2-360M-Instruct --precision int4")
@@ -20,7 +20,7 @@ def pull(
     model: flags.Model = None,
 ) -> None:
     """Download and convert a model, without running it."""
-    from kvchat.models.store import prepare
+    from kvchat.models.prepare import prepare
 
     if name and model:
         raise InputError("Name one model, with -m or without.")

@@ -8,7 +8,7 @@ from typer import Argument, Option
 from kvchat.cli import flags
 from kvchat.cli.app import command
 from kvchat.cli.outputs import check_outputs
-from kvchat.files import write_text
+from kvchat.core.files import write_text
 
 
 @command("kvchat report warm.jsonl cold.jsonl --html report.html")

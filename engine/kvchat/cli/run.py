@@ -13,13 +13,13 @@ from kvchat.cli.app import choosing, command
 from kvchat.cli.backends import open_backend
 from kvchat.cli.choices import Choices
 from kvchat.cli.console import progress_bar, tell
-from kvchat.cli.outputs import check_outputs
-from kvchat.errors import InputError, KvchatError
-from kvchat.files import write_text
+from kvchat.cli.outputs import check_outputs, empty_if_it_holds
+from kvchat.core.errors import InputError, KvchatError
+from kvchat.core.files import write_text
 
 if TYPE_CHECKING:
-    from kvchat.backend import Backend
-    from kvchat.events import OnProgress
+    from kvchat.core.backend import Backend
+    from kvchat.core.events import OnProgress
     from kvchat.scenario.record import Record
     from kvchat.scenario.runner import Runner
     from kvchat.scenario.script import Scenario
@@ -31,7 +31,7 @@ _Verify = Annotated[
 
 def _print_schema(wanted: bool) -> None:
     if wanted:
-        from kvchat.scenario.format import json_schema
+        from kvchat.scenario.formats.entries import json_schema
 
         print(json.dumps(json_schema(), indent=2))
         raise Exit
@@ -79,8 +79,10 @@ def run(
     from kvchat.scenario.report.junit import junit as junit_xml
     from kvchat.scenario.report.turns import TurnPrinter, open_console
     from kvchat.scenario.results import ResultsFile
-    from kvchat.scenario.toolbox import check_files
+    from kvchat.scenario.tools import check_files
 
+    if junit:  # Neither bad input nor kill -9 may leave the last run's green file.
+        empty_if_it_holds(junit, "JUnit XML")
     found = _load(paths)
     scenarios = [scenario.replayed() if replay else scenario for scenario in found[:limit]]
     if not any(scenario.turns for scenario in scenarios):
@@ -90,8 +92,6 @@ def run(
         check_files(scenario)
     inputs = [path for scenario in found for path in (scenario.path, *scenario.attachments)]
     check_outputs({"results": results, "JUnit XML": junit}, inputs)
-    if junit and junit.is_file():  # Even kill -9 then can't leave the last run's green file.
-        write_text(junit, junit_xml(scenarios, [], {}))
 
     printer = TurnPrinter(open_console(), whole=verbose)
     records: list[Record] = []
@@ -177,7 +177,7 @@ def _load(paths: list[Path]) -> "list[Scenario]":
 
 
 def _check_trust(scenarios: "list[Scenario]", *, allow_code: bool, approve_tools: bool) -> None:
-    from kvchat.scenario.toolbox import check_allowed
+    from kvchat.scenario.tools import check_allowed
 
     for scenario in scenarios:
         check_allowed(scenario, allow_code=allow_code)

@@ -10,11 +10,11 @@ from kvchat.cli import flags
 from kvchat.cli.app import choosing, command
 from kvchat.cli.choices import Choices
 from kvchat.cli.console import progress_bar, tell
-from kvchat.errors import InputError, missing_extra
-from kvchat.options import DEFAULT_MODEL
+from kvchat.core.errors import InputError, missing_extra
+from kvchat.core.options import DEFAULT_MODEL
 
 if TYPE_CHECKING:
-    from kvchat.settings import Settings
+    from kvchat.core.settings import Settings
     from kvchat.worker import Worker
 
 
@@ -52,9 +52,9 @@ def serve(
         from kvchat.server.listening import is_public, listen, url_of, web_server
     except ImportError:
         raise missing_extra("server", "kvchat serve") from None
-    from kvchat.openai_format import check_key
+    from kvchat.core.settings import Settings
+    from kvchat.protocol.openai import check_key
     from kvchat.server.policy import Policy
-    from kvchat.settings import Settings
 
     keys = tuple(api_key or ())
     if "" in keys:
@@ -69,7 +69,7 @@ def serve(
             public=public,
             aliases=(model or "", *(alias or ())),
             queue=queue,
-            settings=Settings().updated(**choices.settings),
+            settings=Settings.merged(choices.settings),
         )
         with _start_worker(model, choices.options) as backend:
             _try_out(backend, policy.settings)
@@ -89,8 +89,8 @@ def _start_worker(model: str | None, options: dict[str, Any]) -> "Worker":
 
 def _try_out(worker: "Worker", settings: "Settings") -> None:
     """A setting that the model can't meet then fails here, and not for every client."""
-    from kvchat.events import final_reply
-    from kvchat.request import Request
+    from kvchat.core.events import final_reply
+    from kvchat.core.request import Request
 
     brief = settings.updated(max_tokens=1, min_tokens=0, cache=False)
     final_reply(worker.generate(Request(raw="Hi", settings=brief)))

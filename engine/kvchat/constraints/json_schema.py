@@ -1,22 +1,22 @@
 """JSON Schema: a grammar enforces what it can, and the validator has the last word."""
 
 import json
+import threading
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import blake2b
-from threading import Event as Flag
 from threading import Lock
 from typing import TYPE_CHECKING, Any
 
 from cachetools import LRUCache, cached
 
-from kvchat.constraints.base import Constraint, check_size, grammar_fault
 from kvchat.constraints.json_grammar import JsonGrammar
-from kvchat.errors import InputError, OutputError
-from kvchat.files import check_depth, parse_json
+from kvchat.core.constraint import Constraint, check_size, grammar_fault
+from kvchat.core.errors import InputError, OutputError
+from kvchat.core.files import check_depth, parse_json
 
 if TYPE_CHECKING:
-    from kvchat.constraints.schema import Schema
+    from kvchat.constraints.schema.reader import Schema
 
 _REMEMBERED_CHARACTERS = 2_000_000  # Each takes about 15 bytes once it is compiled.
 
@@ -45,22 +45,22 @@ class JsonSchema(Constraint):
         return _compile(self._source).complete
 
     def hint(self) -> str:
-        from kvchat.constraints.sketch import sketch
+        from kvchat.constraints.schema.sketch import sketch
 
         return f"Reply in JSON: {sketch(_compile(self._source).schema)}"
 
-    def parse(self, text: str, cancel: Flag | None = None) -> Any:
+    def parse(self, text: str, cancel: threading.Event | None = None) -> Any:
         try:
             value = parse_json(text, "The reply", unique_keys=True)
         except InputError as error:
             raise OutputError(str(error)) from None
-        return self.check(value, cancel)
+        return self.check(value, cancel, text)
 
-    def check(self, value: Any, cancel: Flag | None = None) -> Any:
+    def check(self, value: Any, cancel: threading.Event | None = None, text: str = "") -> Any:
         """The value, in which 3.0 has become 3 if it is an integer. Raises OutputError."""
-        from kvchat.constraints.validator import validated
+        from kvchat.constraints.schema.validator import validated
 
-        return validated(_compile(self._source).schema, value, cancel)
+        return validated(_compile(self._source).schema, value, cancel, text)
 
     @cached_property
     def _source(self) -> str:
@@ -83,8 +83,8 @@ class _Compiled:
 @cached(LRUCache(_REMEMBERED_CHARACTERS, lambda compiled: compiled.characters), lock=Lock())
 def _compile(source: str) -> _Compiled:
     # jsonschema takes a tenth of a second to import, which a chat with no schema is spared.
-    from kvchat.constraints.compiler import compile_schema
-    from kvchat.constraints.schema import read_schema
+    from kvchat.constraints.schema.compiler import compile_schema
+    from kvchat.constraints.schema.reader import read_schema
 
     try:
         schema = read_schema(source)

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import threading
 import typing
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,7 +11,6 @@ from dataclasses import dataclass
 from datetime import date, datetime, time
 from enum import Enum
 from functools import lru_cache
-from threading import Event as Flag
 from types import UnionType
 from typing import (
     Any,
@@ -26,10 +26,11 @@ from typing import (
 
 import typing_extensions
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
-from pydantic.json_schema import GenerateJsonSchema
 
 from kvchat.constraints import Choice, Constraint, JsonSchema, Regex
-from kvchat.errors import InputError, JsonPath, OutputError
+from kvchat.constraints.type_schema import TypeSchema
+from kvchat.constraints.unions import validator_for
+from kvchat.core.errors import InputError, JsonPath, OutputError
 
 _WORDINGS = {
     int: "a whole number",
@@ -40,7 +41,10 @@ _WORDINGS = {
     datetime: "a date and time, as YYYY-MM-DD HH:MM:SS",
 }
 # What shows in pydantic's core schema where a type checks more than its JSON Schema says.
-_OWN_CHECKS = re.compile(r"'type': '(function-|decimal|set|frozenset)|'post_init': [T']")
+_OWN_CHECKS = re.compile(
+    r"'type': '(function-|decimal|set|frozenset|date|time|url|multi-host|uuid|complex|bytes|json)"
+    r"|'post_init': [T']|'strict': True|'pattern': |'keys_schema': \{'type': '(?!str|any)"
+)
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ class Typed(Constraint):
     def hint(self) -> str:
         return self.wording or self.constraint.hint()
 
-    def parse(self, text: str, cancel: Flag | None = None) -> Any:
+    def parse(self, text: str, cancel: threading.Event | None = None) -> Any:
         try:
             return self.convert(text)
         except ValidationError as error:
@@ -101,21 +105,13 @@ def _from_type(kind: Any) -> Typed:
             wording = ""
         else:
             pattern = dsl.to_regex(dsl.python_types_to_terms(kind)).replace(r"\s", " ")
+            pattern += "|true|false" if kind is bool else ""
             return Typed(Regex(pattern), adapter.validate_python, wording, has_own_checks=True)
-    schema = JsonSchema(adapter.json_schema(schema_generator=_FieldsOnly))
-    has_own_checks = bool(_OWN_CHECKS.search(repr(adapter.core_schema)))
-    return Typed(schema, adapter.validate_json, wording, has_own_checks)
-
-
-class _FieldsOnly(GenerateJsonSchema):
-    """A class has no place for other keys, so what a model put under one would be lost."""
-
-    def generate_inner(self, schema: Any) -> dict[str, Any]:
-        generated = super().generate_inner(schema)
-        described = self.resolve_ref_schema(generated) if "ref" in schema else generated
-        if described.get("properties"):
-            described.setdefault("additionalProperties", False)
-        return generated
+    schema = JsonSchema(adapter.json_schema(schema_generator=TypeSchema))
+    described = repr(adapter.core_schema)
+    may_nest_unions = "'definition-ref'" in described and "'union'" in described
+    validator = validator_for(adapter.core_schema) if may_nest_unions else adapter
+    return Typed(schema, validator.validate_json, wording, bool(_OWN_CHECKS.search(described)))
 
 
 def _path_in(value: Any, location: tuple[str | int, ...]) -> JsonPath:

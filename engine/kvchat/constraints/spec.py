@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from kvchat.constraints.base import Constraint
 from kvchat.constraints.json_schema import JsonSchema
 from kvchat.constraints.text import Choice, Grammar, Regex
+from kvchat.core.constraint import Constraint
 
 Kind = Literal["json_schema", "regex", "choice", "grammar"]
 _CLASSES: dict[Kind, Any] = {
@@ -33,6 +33,11 @@ class OutputSpec:
             case Choice(options):
                 return cls("choice", list(options))
         return cls("grammar", constraint.lark)
+
+    @classmethod
+    def among(cls, **sources: Any) -> list[Self]:
+        """One for each kind whose source is given, where a file or a command has a key for each."""
+        return [cls(kind, sources[kind]) for kind in _CLASSES if sources.get(kind) is not None]
 
     @property
     def label(self) -> str:

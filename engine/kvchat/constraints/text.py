@@ -2,13 +2,13 @@
 
 import json
 import re
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from threading import Event as Flag
 from typing import Any
 
-from kvchat.constraints.base import Constraint, check_size, grammar_fault
-from kvchat.errors import InputError, OutputError
+from kvchat.core.constraint import Constraint, check_size, grammar_fault
+from kvchat.core.errors import InputError, OutputError
 
 _HINTED_CHOICES = 50
 _QUOTED_IN_LARK = re.compile(r'"(?:\\.|[^"\\])*"|(?://|#).*|/(?:\\.|[^/\\\n])+/')
@@ -41,7 +41,7 @@ class Regex(Constraint):
     def hint(self) -> str:
         return f"Reply with nothing but text that matches this regular expression: {self.pattern}"
 
-    def parse(self, text: str, cancel: Flag | None = None) -> Any:
+    def parse(self, text: str, cancel: threading.Event | None = None) -> Any:
         if not _follows(self.lark, text):
             raise OutputError(f"The reply {text[:200]!r} doesn't match the regex.")
         return text
@@ -69,7 +69,7 @@ class Choice(Constraint):
             return ""
         return f"Reply with exactly one of: {', '.join(self.options)}"
 
-    def parse(self, text: str, cancel: Flag | None = None) -> Any:
+    def parse(self, text: str, cancel: threading.Event | None = None) -> Any:
         if text not in self.options:
             raise OutputError(f"The reply {text!r} is not one of the choices.")
         return text
@@ -94,7 +94,7 @@ class Grammar(Constraint):
         # Small models recite a grammar that they are shown.
         return ""
 
-    def parse(self, text: str, cancel: Flag | None = None) -> Any:
+    def parse(self, text: str, cancel: threading.Event | None = None) -> Any:
         # Text can't show whether a rule about tokens held. Only the mask knows that.
         about_tokens = _ABOUT_TOKENS.search(_QUOTED_IN_LARK.sub("", self.source))
         if not about_tokens and not _follows(self.source, text):

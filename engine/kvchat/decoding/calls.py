@@ -2,18 +2,18 @@
 
 import json
 import re
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from hashlib import blake2b
-from threading import Event as Flag
 from typing import Any
 
 from kvchat.constraints import JsonSchema
 from kvchat.constraints.json_grammar import JsonGrammar
 from kvchat.constraints.text import literal
-from kvchat.errors import OutputError
-from kvchat.messages import ToolCall, ToolSpec
+from kvchat.core.errors import OutputError
+from kvchat.core.messages import ToolCall, ToolSpec
 from kvchat.prompt.dialects import Dialect
 from kvchat.prompt.vocabulary import Vocabulary
 
@@ -59,7 +59,7 @@ def call_grammar(
 
 
 def read_calls(
-    dialect: Dialect, text: str, tools: Sequence[ToolSpec], position: int, cancel: Flag
+    dialect: Dialect, text: str, tools: Sequence[ToolSpec], position: int, cancel: threading.Event
 ) -> tuple[ToolCall, ...]:
     """Raises OutputError unless each call is of a real tool, with valid arguments."""
     try:
@@ -76,7 +76,7 @@ def read_calls(
 
 
 def whole_calls(
-    dialect: Dialect, text: str, tools: Sequence[ToolSpec], position: int, cancel: Flag
+    dialect: Dialect, text: str, tools: Sequence[ToolSpec], position: int, cancel: threading.Event
 ) -> tuple[ToolCall, ...]:
     """The valid calls with which a text begins that was cut short."""
     calls = []
@@ -87,7 +87,10 @@ def whole_calls(
 
 
 def _checked(
-    written: Iterable[tuple[Any, Any]], tools: Sequence[ToolSpec], origin: str, cancel: Flag
+    written: Iterable[tuple[Any, Any]],
+    tools: Sequence[ToolSpec],
+    origin: str,
+    cancel: threading.Event,
 ) -> Iterator[ToolCall]:
     for index, (name, arguments) in enumerate(written):
         tool = next((tool for tool in tools if tool.name == name), None)

@@ -1,18 +1,18 @@
 """Writes a reply one token at a time, and turns its tokens into whole characters."""
 
 import codecs
+import threading
 from collections.abc import Collection
 from dataclasses import dataclass
-from threading import Event as Flag
 from time import perf_counter
 
 import numpy as np
 
+from kvchat.core.errors import TurnError
+from kvchat.core.events import Finish
 from kvchat.decoding.grammar.matcher import Matcher, Matchers
 from kvchat.decoding.sampling import Sampler
 from kvchat.decoding.stepper import Stepper
-from kvchat.errors import TurnError
-from kvchat.events import Finish
 from kvchat.prompt.template import Template
 from kvchat.runtime.base import Logits
 
@@ -38,7 +38,7 @@ class Decoder:
         model: TextModel,
         stepper: Stepper,
         sampler: Sampler,
-        cancel: Flag,
+        cancel: threading.Event,
         *,
         least: int,
         most: int,

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from kvchat.constraints import Constraint, JsonSchema
 from kvchat.constraints.json_grammar import JsonGrammar
+from kvchat.core.errors import DeadlineError, LengthError, OutputError
+from kvchat.core.events import Event, Finish, Reasoning, Reply, Text
+from kvchat.core.request import ATTEMPTS, Request
 from kvchat.decoding.calls import call_grammar, read_calls, whole_calls
 from kvchat.decoding.decoder import Decoder, Ended, TextModel
-from kvchat.decoding.grammar.writer import GuidedWriter
+from kvchat.decoding.guided import GuidedWriter
 from kvchat.decoding.scanner import Scanner
-from kvchat.errors import DeadlineError, LengthError, OutputError
-from kvchat.events import Event, Finish, Reasoning, Reply, Text
 from kvchat.prompt.window import Prompt
-from kvchat.request import ATTEMPTS, Request
 
 _ROOM_FOR_A_VALUE = 256  # tokens
 _MAX_BLANK_TOKENS = 3

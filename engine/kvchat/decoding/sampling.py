@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from kvchat.core.settings import Settings
 from kvchat.runtime.base import Logits
-from kvchat.settings import Settings
 
 
 @dataclass(frozen=True)

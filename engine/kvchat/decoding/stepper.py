@@ -13,7 +13,7 @@ import numpy as np
 from kvchat.runtime.base import Feed, Logits, Sequence
 
 if TYPE_CHECKING:
-    from kvchat.decoding.drafts import Drafter
+    from kvchat.decoding.drafts.drafter import Drafter
     from kvchat.decoding.grammar.matcher import Matcher
 
 DEFAULT_CHUNK = 256

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from multiprocessing.connection import Connection
 
+from kvchat.core.errors import KvchatError
+from kvchat.core.options import EngineOptions
 from kvchat.doctor.finding import Finding
 from kvchat.doctor.probes import PROBES
 from kvchat.engine import Engine
-from kvchat.errors import KvchatError
-from kvchat.options import EngineOptions
 
 PATIENCE_SECONDS = 900  # An NPU may compile for minutes.
 _LOAD = "load"

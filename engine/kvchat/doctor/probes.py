@@ -6,9 +6,9 @@ from contextlib import closing, contextmanager
 import numpy as np
 
 from kvchat.chat.chat import Chat
+from kvchat.core.errors import SetupError
 from kvchat.doctor.finding import Verdict
 from kvchat.engine import Engine
-from kvchat.errors import SetupError
 from kvchat.runtime.base import Logits, Sequence
 
 Outcome = tuple[Verdict, str]

@@ -1,20 +1,20 @@
 """A loaded model and its cache, as a program sees them."""
 
+import threading
 from collections.abc import Generator
 from contextlib import suppress
 from pathlib import Path
-from threading import Event as Flag
 from typing import Any, Self
 
-from kvchat.backend import CacheState
+from kvchat.core.backend import CacheState
+from kvchat.core.errors import InputError
+from kvchat.core.events import Event, OnProgress
+from kvchat.core.options import DEFAULT_MODEL, EngineOptions
+from kvchat.core.request import Request
 from kvchat.engine.generation import Generation
 from kvchat.engine.loaded import LoadedModel
 from kvchat.engine.scheduler import Scheduler
-from kvchat.errors import InputError
-from kvchat.events import Event, OnProgress
-from kvchat.options import DEFAULT_MODEL, EngineOptions
 from kvchat.prompt.template import Template
-from kvchat.request import Request
 from kvchat.runtime.base import Runtime
 
 
@@ -49,10 +49,12 @@ class Engine:
         return self.model.text.template
 
     def generate(
-        self, request: Request, cancel: Flag | None = None
+        self, request: Request, cancel: threading.Event | None = None
     ) -> Generator[Event, None, None]:
         """Stream one reply. See Backend for the contract."""
-        yield from self.scheduler.stream(Generation(self.model, request, cancel or Flag()))
+        yield from self.scheduler.stream(
+            Generation(self.model, request, cancel or threading.Event())
+        )
 
     def cache_state(self) -> CacheState:
         with self.scheduler.paused():

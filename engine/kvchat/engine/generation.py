@@ -4,26 +4,26 @@ The request is a coroutine that pauses wherever it needs a pass. No event loop i
 scheduler runs the pass, and resumes it with the logits.
 """
 
+import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
-from threading import Event as Flag
 from time import perf_counter
 
 from kvchat.cache.blocks import as_tokens
 from kvchat.cache.cache import Lease, Namespace
 from kvchat.cache.explain import CachedTurn
+from kvchat.core.events import Done, Event, Progress, Reply, Started
+from kvchat.core.request import Request
 from kvchat.decoding.decoder import Decoder, Ended
-from kvchat.decoding.drafts import Drafter, DraftStats
-from kvchat.decoding.lookup import Lookup
+from kvchat.decoding.drafts.drafter import Drafter, DraftStats
+from kvchat.decoding.drafts.lookup import Lookup
 from kvchat.decoding.reply import ReplyWriter
 from kvchat.decoding.sampling import Sampler
 from kvchat.decoding.stepper import Stepper
 from kvchat.engine.loaded import LoadedModel
 from kvchat.engine.verify import verify
-from kvchat.events import Done, Event, Progress, Reply, Started
 from kvchat.prompt.window import Prompt
-from kvchat.request import Request
 from kvchat.runtime.base import Feed, Logits
 from kvchat.runtime.loading import choose_window
 from kvchat.runtime.vision import with_placeholders
@@ -35,7 +35,7 @@ class Generation:
     feed: Feed
     """The pass that it is waiting for."""
 
-    def __init__(self, model: LoadedModel, request: Request, cancel: Flag) -> None:
+    def __init__(self, model: LoadedModel, request: Request, cancel: threading.Event) -> None:
         self.events: deque[Event] = deque()
         """Those that its caller has yet to read."""
         self.finished = False
@@ -44,12 +44,17 @@ class Generation:
         self._cancel = cancel
         self._abandoned = False
         self._started = False
+        self._decoder: Decoder | None = None
         self._began = perf_counter()
         self._work = self._reply(request, self.events.append)
 
     @property
     def is_unwanted(self) -> bool:
         return self._abandoned or self._cancel.is_set()
+
+    @property
+    def is_decoding(self) -> bool:
+        return self._decoder is not None and self._decoder.first_token_at is not None
 
     def advance(self, outcome: Logits | Exception | None) -> None:
         """Go on from the outcome of a pass, or from the start, until the next pass is needed."""
@@ -82,7 +87,7 @@ class Generation:
     def stop(self, error: BaseException | None = None) -> None:
         if not self.finished:
             self._work.close()
-            self.error, self.finished = error, True
+            self.error, self.finished, self._decoder = error, True, None
 
     async def _reply(self, request: Request, emit: Emit) -> Reply:
         model, settings = self._model, request.settings
@@ -112,6 +117,7 @@ class Generation:
             )
             least = settings.min_tokens
             decoder = Decoder(model.text, stepper, sampler, self._cancel, least=least, most=most)
+            self._decoder = decoder
             writer = ReplyWriter(model.text, decoder, request, prompt, emit)
             emit(Started(length, lease.reused, window, prompt.dropped_turns))
             try:

@@ -5,20 +5,20 @@ from pathlib import Path
 
 import psutil
 
-from kvchat.backend import ModelInfo
 from kvchat.cache.cache import Cache
 from kvchat.cache.explain import Explainer
+from kvchat.core.backend import ModelInfo
+from kvchat.core.errors import InputError, SetupError
+from kvchat.core.events import OnProgress
+from kvchat.core.files import home
+from kvchat.core.options import EngineOptions
 from kvchat.decoding.decoder import TextModel
-from kvchat.decoding.draft_model import DraftModel
-from kvchat.decoding.drafts import DraftStats
+from kvchat.decoding.drafts.draft_model import DraftModel
+from kvchat.decoding.drafts.drafter import DraftStats
 from kvchat.decoding.grammar.matcher import Matchers
-from kvchat.errors import InputError, SetupError
-from kvchat.events import OnProgress
-from kvchat.files import home
-from kvchat.options import EngineOptions
 from kvchat.prompt.summary import Summaries
 from kvchat.prompt.template import Template
-from kvchat.prompt.window import Fitter
+from kvchat.prompt.window import WindowFitter
 from kvchat.runtime.loading import choose_window, load
 
 _MOST_SLOTS = 4
@@ -66,7 +66,7 @@ class LoadedModel:
     def forget(self, chat_id: str | None) -> None:
         """Drop the text that is kept beside the cache: all of it, or one chat's."""
         self.explainer.forget(chat_id)
-        self.fitter = Fitter(self.text.template)
+        self.fitter = WindowFitter(self.text.template)
         self.summaries = Summaries()
         if self.runtime.vision:
             self.runtime.vision.forget()

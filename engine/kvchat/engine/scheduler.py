@@ -9,9 +9,9 @@ from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from threading import Condition
 
+from kvchat.core.errors import InputError, TurnError
+from kvchat.core.events import Event
 from kvchat.engine.generation import Generation
-from kvchat.errors import InputError, TurnError
-from kvchat.events import Event
 from kvchat.runtime.base import Logits, Runtime
 
 
@@ -85,15 +85,20 @@ class Scheduler:
         for generation in (*self._running, *self._waiting.copy()):
             if generation.is_unwanted:
                 generation.cancelled()
-        while self._waiting and len(self._running) < self._slots:
+        while self._waiting and self._has_room():
             if not (generation := self._waiting.popleft()).finished:
                 self._running.append(generation)
                 generation.advance(None)
         unfinished = [generation for generation in self._running if not generation.finished]
         # A stream that nobody is reading rests, unless it is keeping another request waiting.
-        if self._waiting and len(unfinished) == self._slots:
+        if self._waiting:
             return unfinished
         return [generation for generation in unfinished if not generation.events]
+
+    def _has_room(self) -> bool:
+        """Prompts are read one at a time, so that each can reuse what those before it computed."""
+        running = [generation for generation in self._running if not generation.finished]
+        return len(running) < self._slots and all(generation.is_decoding for generation in running)
 
     def _advance(self, planned: list[Generation], logits: list[Logits | Exception]) -> None:
         """Sample, emit events and finish, or go on as far as the next pass."""

@@ -4,8 +4,8 @@ from time import perf_counter
 
 import numpy as np
 
+from kvchat.core.events import Verification
 from kvchat.decoding.stepper import Stepper
-from kvchat.events import Verification
 from kvchat.runtime.base import Runtime, Sequence, run_alone
 
 # Rounding alone stays under 0.1, and one wrong, lost or doubled token is above 0.88.

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from kvchat.errors import InputError, SetupError
-from kvchat.files import read_json
+from kvchat.core.errors import InputError, SetupError
+from kvchat.core.files import read_json
 from kvchat.models import ryzenai
 from kvchat.models.control_names import CONTROLLED_GRAPH
 from kvchat.models.providers import ACCELERATORS

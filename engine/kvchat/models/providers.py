@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from kvchat.errors import SetupError
+from kvchat.core.errors import SetupError
+from kvchat.core.options import EngineOptions
 from kvchat.models.ryzenai import HYBRID
-from kvchat.options import EngineOptions
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from kvchat.errors import InputError, SetupError
-from kvchat.events import OnProgress, Progress
+from kvchat.core.errors import InputError, SetupError
+from kvchat.core.events import OnProgress, Progress
+from kvchat.core.files import read_json
 
 GENAI_CONFIG = "genai_config.json"
 _HUB_ID = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)+")
@@ -93,10 +94,15 @@ def _needed(files: Collection[str], subfolder: str) -> list[str]:
     return small + [file for file in files if _WEIGHTS.fullmatch(file)]
 
 
+def weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if index.exists() and not (folder / "model.safetensors").exists():
+        return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
+    return [folder / "model.safetensors"]
+
+
 def _cached_checkpoint(repo: str, prefix: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
-
-    from kvchat.models.checkpoint import weight_files
 
     config = try_to_load_from_cache(repo, f"{prefix}config.json")
     if not isinstance(config, str):
@@ -127,7 +133,7 @@ def _is_whole(file: Path) -> bool:
 def _meter(on_progress: OnProgress) -> Any:
     from tqdm import tqdm
 
-    class Meter(tqdm):  # type: ignore[misc]
+    class TokenCounter(tqdm):  # type: ignore[misc]
         def __init__(self, *args: Any, **options: Any) -> None:
             options.pop("name", None)
             super().__init__(*args, **options | {"file": io.StringIO(), "disable": False})
@@ -135,7 +141,7 @@ def _meter(on_progress: OnProgress) -> Any:
         def display(self, *_: Any, **__: Any) -> None:
             on_progress(Progress("download", int(self.n), int(self.total or 0)))
 
-    return Meter
+    return TokenCounter
 
 
 def _explain(error: BaseException) -> str:

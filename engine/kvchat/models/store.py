@@ -6,16 +6,11 @@ import re
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from os.path import expanduser
 from pathlib import Path
 
-from kvchat.errors import InputError, SetupError, suggest, too_little_memory
-from kvchat.events import OnProgress, Progress
-from kvchat.files import deleting, home
-from kvchat.models import providers, source
-from kvchat.models.profile import Profile
-from kvchat.options import EngineOptions
+from kvchat.core.errors import InputError, suggest
+from kvchat.core.files import deleting, home
 
 GRAPH_VERSION = 2
 """Raise this when the graphs change. Models and snapshots of another version are made anew."""
@@ -34,67 +29,6 @@ class StoredModel:
     @property
     def bytes(self) -> int:
         return sum(_sizes(self.folder).values())
-
-
-def prepare(model: str | Path, options: EngineOptions, on_progress: OnProgress) -> StoredModel:
-    """Find, download and convert a model, doing only what hasn't been done before."""
-    local = source.local_folder(model)
-    name = str(local or model)
-
-    def original() -> Path:
-        check = partial(providers.check_format, name, options)
-        if local:
-            check((local / source.GENAI_CONFIG).exists())
-        return local or source.download(name, on_progress, check)
-
-    if options.uses_transformers:
-        return StoredModel(name, READY if options.provider == "cuda" else "fp32", original())
-    stored = _for_oga(name, local, original, options, on_progress)
-    amd = Profile.read(stored.folder).amd
-    providers.check_kind(name, options, amd.kind if amd else None)
-    return stored
-
-
-def _for_oga(
-    name: str,
-    local: Path | None,
-    fetch: Callable[[], Path],
-    options: EngineOptions,
-    on_progress: OnProgress,
-) -> StoredModel:
-    stamp = fingerprint(local) if local else ""
-    accelerator = providers.ACCELERATORS.get(options.provider or "cpu")
-    converted = f"{options.precision}-{options.provider}" if accelerator else options.precision
-    for variant in (converted, READY):
-        if found := _open(_folder(name, variant, stamp)):
-            return found
-
-    original = fetch()
-
-    from kvchat.models import convert  # Slow to import, so a mistyped id is refused first.
-
-    ready = (original / source.GENAI_CONFIG).exists()
-    if local and ready and convert.runs_in_place(local, options.provider):
-        return StoredModel(name, READY, local)
-
-    def fill(folder: Path) -> str:
-        on_progress(Progress("convert"))
-        if ready:
-            convert.adopt(original, folder)
-            return READY
-        if accelerator:
-            return convert.for_accelerator(original, folder, options.precision, accelerator)
-        return convert.from_checkpoint(original, folder, options.precision, on_progress)
-
-    try:
-        return _create(_folder(name, READY if ready else converted, stamp), name, fill)
-    except OSError as error:
-        raise SetupError(
-            f"Can't store {name} in {home('models')}: {error.strerror or error}. "
-            "Mend that, or set KVCHAT_HOME to another folder."
-        ) from None
-    except MemoryError:
-        raise too_little_memory(f"convert {name}") from None
 
 
 def stored_models() -> list[StoredModel]:
@@ -124,13 +58,13 @@ def fingerprint(folder: Path) -> str:
     return _digest(repr([(name, stat.st_size, stat.st_mtime_ns) for name, stat in files]))
 
 
-def _create(folder: Path, name: str, fill: Callable[[Path], str]) -> StoredModel:
+def create(folder: Path, name: str, fill: Callable[[Path], str]) -> StoredModel:
     from filelock import FileLock
 
     folder.parent.mkdir(parents=True, exist_ok=True)
     family = folder.name.rpartition("-")[0]
     with FileLock(folder.with_name(f"{family}.lock")):
-        if found := _open(folder):  # Another process made it while this one waited.
+        if found := open_stored(folder):  # Another process made it while this one waited.
             return found
         # Whatever else is here is outdated, damaged, or was left by a killed process.
         for leftover in folder.parent.glob(f"{family}-*"):
@@ -152,12 +86,12 @@ def _create(folder: Path, name: str, fill: Callable[[Path], str]) -> StoredModel
     return StoredModel(name, precision, folder)
 
 
-def _folder(name: str, variant: str, stamp: str) -> Path:
+def folder_for(name: str, variant: str, stamp: str) -> Path:
     readable = re.sub(r"[^A-Za-z0-9-]", "_", f"{Path(name).name[:40]}-{variant}")
     return home("models") / f"{readable}-{_digest(name)}-{_digest(f'{GRAPH_VERSION} {stamp}')}"
 
 
-def _open(folder: Path) -> StoredModel | None:
+def open_stored(folder: Path) -> StoredModel | None:
     """The model in a folder, if every file of it is there in full."""
     return _described(folder, whole=True)
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvchat.messages import ToolCall
+from kvchat.core.messages import ToolCall
 
 
 @dataclass(frozen=True)
-class Thinking:
+class ThinkingMarkup:
     openers: tuple[str, ...]
     closer: str
     resume: str = ""
@@ -19,8 +19,8 @@ class Thinking:
     """What opens the answer, where it has an opener."""
 
 
-THINK_TAGS = Thinking(("<think>",), "</think>")
-CHANNELS = Thinking(
+THINK_TAGS = ThinkingMarkup(("<think>",), "</think>")
+CHANNELS = ThinkingMarkup(
     openers=("<|channel|>analysis<|message|>", "<|channel|>commentary<|message|>"),
     closer="<|end|>",
     resume="<|start|>assistant",
@@ -120,7 +120,7 @@ def dialect_of(template: str) -> Dialect:
     return next(fitting, TAGGED_LIST)
 
 
-def thinking_of(template: str) -> Thinking | None:
+def thinking_of(template: str) -> ThinkingMarkup | None:
     if "<|channel|>" in template:
         return CHANNELS
     return THINK_TAGS if "think>" in template else None

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from kvchat.errors import InputError, SetupError
-from kvchat.files import read_text
+from kvchat.core.errors import InputError, SetupError
+from kvchat.core.files import read_text
 from kvchat.models.profile import optional_json
 
 

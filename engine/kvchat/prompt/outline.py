@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from kvchat.messages import Message
+from kvchat.core.messages import Message
 
 Cuts = tuple[int, ...]
 """The turn numbers at which a conversation was cut on its way here, the present one last."""

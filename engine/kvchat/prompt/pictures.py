@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from statistics import mode
 
-from kvchat.errors import InputError
-from kvchat.images import Image
+from kvchat.core.errors import InputError
+from kvchat.core.images import Image
 from kvchat.prompt.vocabulary import Vocabulary
 from kvchat.runtime.vision import ImageToken, Vision
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, chain
 
-from kvchat.messages import Message
+from kvchat.core.messages import Message
 
 Round = list[Message]
 """What the assistant said and called, and then each result."""

@@ -5,11 +5,11 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from hashlib import blake2b
 
-from kvchat.events import OnProgress, Progress, Reply
-from kvchat.messages import Message
+from kvchat.core.events import OnProgress, Progress, Reply
+from kvchat.core.messages import Message
+from kvchat.core.request import Request
 from kvchat.prompt.outline import Cuts, Outline
 from kvchat.prompt.window import summarized, summary_tokens
-from kvchat.request import Request
 
 _REMEMBERED = 1024
 _QUESTION = Message(

@@ -9,12 +9,12 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from kvchat.errors import KvchatError, reads_only_text
-from kvchat.messages import Message, ToolCall, ToolSpec
+from kvchat.core.errors import KvchatError, reads_only_text
+from kvchat.core.messages import Message, ToolCall, ToolSpec
+from kvchat.core.request import Request
 from kvchat.prompt.dialects import CHANNELS, THINK_TAGS, dialect_of, thinking_of
 from kvchat.prompt.jinja import JinjaTemplate
 from kvchat.prompt.vocabulary import Vocabulary
-from kvchat.request import Request
 from kvchat.runtime.vision import Vision
 
 _TOOL_GUIDE = """You answer questions, and can call functions to do so. \

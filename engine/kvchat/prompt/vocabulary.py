@@ -7,8 +7,8 @@ from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer, normalizers
 
-from kvchat.errors import SetupError
-from kvchat.files import read_text
+from kvchat.core.errors import SetupError
+from kvchat.core.files import read_text
 from kvchat.runtime.vision import FIRST_IMAGE_ID
 
 # Unicode reserves these for a program's own use. Put inside a control token's spelling, they stop

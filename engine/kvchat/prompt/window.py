@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from kvchat.errors import InputError, WindowError
-from kvchat.messages import Message, ToolSpec, clipped, is_clipped
+from kvchat.core.errors import InputError, WindowError
+from kvchat.core.messages import Message, ToolSpec, clipped, is_clipped
+from kvchat.core.request import Request
 from kvchat.prompt.outline import Cuts, Outline, dropped
 from kvchat.prompt.pictures import encode_with_images
 from kvchat.prompt.rounds import shortened
 from kvchat.prompt.template import Template, with_system_text
-from kvchat.request import Request
 
 _MARKUP_TOKENS = 4  # About what a template adds to each message.
 _MAX_CHARACTERS_PER_TOKEN = 100
@@ -49,7 +49,7 @@ def summarized(head: Sequence[Message], summary: str) -> Sequence[Message]:
     return with_system_text(head, text) if summary else head
 
 
-class Fitter:
+class WindowFitter:
     def __init__(self, template: Template) -> None:
         self._template = template
         self._vocabulary = template.vocabulary

@@ -5,18 +5,16 @@ from typing import Any
 
 from kvchat.constraints import Choice, Constraint, JsonSchema, Regex
 from kvchat.constraints.text import literal
-from kvchat.errors import InputError, OutputError
-from kvchat.openai_format import (
+from kvchat.core.errors import InputError, OutputError
+from kvchat.core.request import Request
+from kvchat.core.settings import Settings
+from kvchat.protocol import extension
+from kvchat.protocol.openai import (
     SETTINGS,
     SETTINGS_BEYOND_OPENAI,
     Json,
-    messages_to_openai,
-    output_to_openai,
-    tool_choice_to_openai,
 )
-from kvchat.remote import extension
-from kvchat.request import Request
-from kvchat.settings import Settings
+from kvchat.protocol.to_openai import messages_to_openai, output_to_openai, tool_choice_to_openai
 
 _SAME_NAMES = {name: name for name in SETTINGS_BEYOND_OPENAI}
 _LLAMA_NAMES = {"top_k": "top_k", "repetition_penalty": "repeat_penalty"}

@@ -1,19 +1,19 @@
 """The connection to a server, through the official client: its address, its key, its errors."""
 
 import os
+import threading
 from collections.abc import Generator
 from contextlib import ExitStack
 from queue import Empty, SimpleQueue
-from threading import Event as Flag
 from typing import Any
 from urllib.parse import urlsplit
 
 import openai
 from anyio.from_thread import start_blocking_portal
 
-from kvchat.errors import InputError, KvchatError, SetupError, TurnError, WindowError
-from kvchat.openai_format import Json, check_key
-from kvchat.remote.extension import ERRORS
+from kvchat.core.errors import InputError, KvchatError, SetupError, TurnError, WindowError
+from kvchat.protocol.extension import ERRORS
+from kvchat.protocol.openai import Json, check_key
 
 KEYS_VARIABLE = "KVCHAT_ENDPOINT_KEYS"
 _KEPT_HEADERS = ("host", "accept", "content-type", "content-length", "user-agent")
@@ -56,7 +56,7 @@ class Endpoint:
         except (TypeError, KeyError, ValueError):
             raise SetupError(f"{self.url}/models is not an OpenAI list of models.") from None
 
-    def stream(self, path: str, body: Json, cancel: Flag) -> Generator[Json, None, None]:
+    def stream(self, path: str, body: Json, cancel: threading.Event) -> Generator[Json, None, None]:
         """Each chunk of the answer. Cancelling or closing this hangs up on the server."""
         chunks: SimpleQueue[Any] = SimpleQueue()
 

@@ -1,17 +1,17 @@
 """Serves requests from an OpenAI-compatible endpoint."""
 
+import threading
 from collections.abc import Generator
 from contextlib import closing
-from threading import Event as Flag
 from typing import Self
 
-from kvchat.backend import ModelInfo
-from kvchat.errors import InputError, SetupError, TurnError, missing_extra
-from kvchat.events import Done, Event
-from kvchat.openai_format import Json
-from kvchat.remote.answer import Answer
+from kvchat.core.backend import ModelInfo
+from kvchat.core.errors import InputError, SetupError, TurnError, missing_extra
+from kvchat.core.events import Done, Event
+from kvchat.core.request import Request
+from kvchat.protocol.openai import Json
 from kvchat.remote.bodies import body_for
-from kvchat.request import Request
+from kvchat.remote.stream_reader import StreamReader
 
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
@@ -41,24 +41,24 @@ class Remote:
         self.info = ModelInfo(listing["id"], self._endpoint.url, window=window, max_window=window)
 
     def generate(
-        self, request: Request, cancel: Flag | None = None
+        self, request: Request, cancel: threading.Event | None = None
     ) -> Generator[Event, None, None]:
         """Stream one reply. See Backend for the contract."""
         if self._closed:
             raise InputError("This endpoint has been closed.")
-        cancel = cancel or Flag()
-        answer = Answer(request)
+        cancel = cancel or threading.Event()
+        reader = StreamReader(request)
         path, body = body_for(request, self._server)
         body |= {"model": self._model} | _STREAMED
         try:
             with closing(self._endpoint.stream(path, body, cancel)) as chunks:
                 for chunk in chunks:
-                    yield from answer.read(chunk)
-            reply = answer.reply(cancelled=cancel.is_set())
+                    yield from reader.read(chunk)
+            reply = reader.reply(cancelled=cancel.is_set())
         except UnicodeEncodeError:
             raise InputError("The prompt holds half of a surrogate pair.") from None
         except (AttributeError, TypeError, ValueError) as error:
-            raise TurnError(f"{self.info.device} didn't answer in OpenAI's format.") from error
+            raise TurnError(f"{self.info.device} didn't reader in OpenAI's format.") from error
         yield Done(reply)
 
     def close(self) -> None:
@@ -73,7 +73,7 @@ class Remote:
 
 
 def _choose(models: list[Json], wanted: str | None, url: str) -> Json:
-    """The listing of the model that will answer."""
+    """The listing of the model that will reader."""
     for listing in models:
         if listing["id"] == wanted:
             return listing

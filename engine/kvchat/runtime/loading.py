@@ -6,11 +6,12 @@ from pathlib import Path
 
 import psutil
 
-from kvchat.errors import InputError, SetupError, missing_extra
-from kvchat.events import OnProgress, Progress
+from kvchat.core.errors import InputError, SetupError, missing_extra
+from kvchat.core.events import OnProgress, Progress
+from kvchat.core.options import EngineOptions
+from kvchat.models.prepare import prepare
 from kvchat.models.profile import Profile
-from kvchat.models.store import StoredModel, prepare
-from kvchat.options import EngineOptions
+from kvchat.models.store import StoredModel
 from kvchat.runtime.base import Runtime
 
 _LARGEST_DEFAULT_WINDOW = 32768
@@ -27,7 +28,7 @@ def load(
 
 def _for_oga(options: EngineOptions) -> Callable[[Path], Runtime]:
     try:
-        from kvchat.runtime import oga
+        from kvchat.runtime.oga import runtime as oga
     except ImportError as error:
         if isinstance(error.__cause__, KeyboardInterrupt):
             raise

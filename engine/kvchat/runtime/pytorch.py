@@ -11,10 +11,10 @@ import numpy as np
 import torch
 import transformers
 
-from kvchat.errors import InputError, SetupError, TurnError
+from kvchat.core.errors import InputError, SetupError, TurnError
+from kvchat.core.options import EngineOptions
 from kvchat.models.profile import Profile
 from kvchat.models.store import fingerprint
-from kvchat.options import EngineOptions
 from kvchat.runtime.base import KV, Abilities, Adapter, Batch, Logits, Runtime, Sequence
 
 _NO_ADAPTERS = "Adapters need an OGA model that was made for them, and an oga recipe."

@@ -7,7 +7,7 @@ then tells one image from another, with no code of its own.
 from collections.abc import Iterable
 from typing import Protocol, Self
 
-from kvchat.images import Image
+from kvchat.core.images import Image
 
 FIRST_IMAGE_ID = 2**62
 

@@ -8,9 +8,9 @@ from typing import Annotated, Any, Self
 import regex
 from pydantic import AfterValidator, Field, model_validator
 
-from kvchat.events import CacheKind
+from kvchat.core.events import CacheKind
+from kvchat.core.validation import Strict
 from kvchat.scenario.record import Ending, Record
-from kvchat.scenario.strict import Strict
 
 _SHOWN_CHARACTERS = 300
 _MATCH_SECONDS = 2

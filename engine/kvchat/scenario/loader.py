@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from kvchat.errors import InputError
-from kvchat.scenario import importers
-from kvchat.scenario.documents import SUFFIXES, kind_of, read_entries
-from kvchat.scenario.native import read_native
+from kvchat.core.errors import InputError
+from kvchat.core.validation import at
+from kvchat.scenario.formats import importers
+from kvchat.scenario.formats.documents import SUFFIXES, kind_of, read_entries
+from kvchat.scenario.formats.native import read_native
 from kvchat.scenario.script import Scenario
-from kvchat.scenario.strict import at
 
 _READERS = {
     "mt-bench": importers.read_mt_bench,

@@ -4,8 +4,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt
 
-from kvchat.errors import KvchatError
-from kvchat.events import CacheKind, ClosedPaths, Finish, Reply, Verification, notes_on
+from kvchat.core.errors import KvchatError
+from kvchat.core.events import CacheKind, ClosedPaths, Finish, Reply, Verification, notes_on
 
 Ending = Literal[Finish, "error"]
 _TRACE = {"prompt_ids", "completion_ids"}

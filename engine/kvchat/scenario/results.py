@@ -6,11 +6,11 @@ from typing import TextIO
 import jsonlines
 from pydantic import ValidationError
 
-from kvchat.errors import InputError
-from kvchat.files import writing
-from kvchat.scenario.documents import kind_of, read_entries
+from kvchat.core.errors import InputError
+from kvchat.core.files import writing
+from kvchat.core.validation import describe
+from kvchat.scenario.formats.documents import kind_of, read_entries
 from kvchat.scenario.record import Record
-from kvchat.scenario.strict import describe
 
 
 class ResultsFile:

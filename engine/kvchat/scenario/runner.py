@@ -6,14 +6,14 @@ from contextlib import closing
 from datetime import date
 from typing import Any, Self
 
-from kvchat.backend import Backend
 from kvchat.chat.chat import Chat
-from kvchat.errors import KvchatError, TurnError
-from kvchat.events import Done, Event, OnProgress, Progress, Reply
+from kvchat.core.backend import Backend
+from kvchat.core.errors import KvchatError, TurnError
+from kvchat.core.events import Done, Event, OnProgress, Progress, Reply
+from kvchat.scenario.backends import OpenBackend, ScenarioBackend
 from kvchat.scenario.record import Record
-from kvchat.scenario.script import CacheAction, Fork, Given, Rewind, Scenario, Turn
-from kvchat.scenario.stage import OpenBackend, Stage
-from kvchat.scenario.toolbox import check_files, open_tools
+from kvchat.scenario.script import CacheStep, ForkStep, GivenStep, RewindStep, Scenario, TurnStep
+from kvchat.scenario.tools import check_files, open_tools
 from kvchat.tools.tool import Tool
 
 DEFAULTS: Mapping[str, Any] = {"max_tokens": 512, "temperature": 0, "exact": True}
@@ -34,7 +34,7 @@ class Runner:
         on_note: Callable[[str], None] = lambda note: None,
     ) -> None:
         """`model` and `settings` override what any scenario or turn says."""
-        self.stage = Stage(source)
+        self.backend = ScenarioBackend(source)
         self.model = model
         self.settings = dict(settings or {})
         self.trace = trace
@@ -50,13 +50,13 @@ class Runner:
         Where the fault is in the input or the set-up, that record is followed by the error.
         """
         with open_tools(scenario, self.on_note, allow_code=self.allow_code) as tools:
-            self.stage.begin(self.model or scenario.model)
-            if not (self.allow_files or self.stage.is_local):
+            self.backend.begin(self.model or scenario.model)
+            if not (self.allow_files or self.backend.is_local):
                 check_files(scenario)
             yield from _Play(self, scenario, tools).records()
 
     def close(self) -> None:
-        self.stage.close()
+        self.backend.close()
 
     def __enter__(self) -> Self:
         return self
@@ -84,26 +84,26 @@ class _Play:
         """Actions that the backend can't do. They fail the next turn, which relies on them."""
 
     def records(self) -> Generator[Record, None, None]:
-        stage = self._runner.stage
+        backend = self._runner.backend
         for step in self._scenario.steps:
             match step:
-                case Turn():
+                case TurnStep():
                     yield from self._turn(step)
-                case Given():
+                case GivenStep():
                     chat = self._chat(step.chat)
                     self._starts[step.chat].append(len(chat.turns))
                     chat.messages += step.messages
-                case Rewind():
+                case RewindStep():
                     self._chat(step.chat).rewind(self._starts[step.chat][step.turns_kept])
                     del self._starts[step.chat][step.turns_kept :]
-                case Fork():
+                case ForkStep():
                     self._chats[step.name] = self._chat(step.chat).fork()
                     self._starts[step.name] = list(self._starts[step.chat])
-                case CacheAction(name):
-                    if not (stage.restart() if name == "restart" else stage.clear_cache()):
+                case CacheStep(name):
+                    if not (backend.restart() if name == "restart" else backend.clear_cache()):
                         self._not_done.append(f"{name}: can't be done to a server's cache")
 
-    def _turn(self, turn: Turn) -> Generator[Record, None, None]:
+    def _turn(self, turn: TurnStep) -> Generator[Record, None, None]:
         chat, starts = self._chat(turn.chat), self._starts[turn.chat]
         if not turn.retry:
             starts.append(len(chat.turns))
@@ -134,7 +134,7 @@ class _Play:
         runner = self._runner
         if name not in self._chats:
             self._chats[name] = Chat(
-                runner.stage,
+                runner.backend,
                 self._scenario.system,
                 tools=self._tools,
                 approve=lambda call: runner.approve_tools,
@@ -144,7 +144,7 @@ class _Play:
         return chat
 
     def _stream(
-        self, chat: Chat, turn: Turn, settings: dict[str, Any]
+        self, chat: Chat, turn: TurnStep, settings: dict[str, Any]
     ) -> Generator[Event, None, None]:
         question, *rounds = turn.messages
         options: dict[str, Any] = settings | {
@@ -164,7 +164,7 @@ class _Play:
                     reply = event.reply
         return reply
 
-    def _judged(self, turn: Turn, record: Record, *faults: str) -> Record:
+    def _judged(self, turn: TurnStep, record: Record, *faults: str) -> Record:
         failures = (*self._not_done, *faults, *turn.expect.failures(record, self._earlier))
         self._not_done = []
         passed = not failures and (record.error is None or turn.expect.wants_error)

@@ -5,26 +5,26 @@ from pathlib import Path
 from typing import Any, Literal
 
 from kvchat.constraints import Constraint
-from kvchat.messages import Message
+from kvchat.core.messages import Message
 from kvchat.scenario.expect import Expect, Label
 from kvchat.tools.tool import Tool
 
 
 @dataclass(frozen=True)
-class Given:
+class GivenStep:
     """A turn of history, which generates nothing."""
 
     label: Label
     messages: tuple[Message, ...]
     chat: str = "main"
 
-    def asked(self) -> "Turn":
+    def asked(self) -> "TurnStep":
         """The same question, for the model to answer."""
-        return Turn(self.label, self.messages[:1], self.messages[0].content, self.chat)
+        return TurnStep(self.label, self.messages[:1], self.messages[0].content, self.chat)
 
 
 @dataclass(frozen=True)
-class Turn:
+class TurnStep:
     label: Label
     messages: tuple[Message, ...]
     """The question, and any given tool rounds. The model answers the last."""
@@ -42,23 +42,23 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Rewind:
+class RewindStep:
     chat: str
     turns_kept: int
 
 
 @dataclass(frozen=True)
-class Fork:
+class ForkStep:
     chat: str
     name: str
 
 
 @dataclass(frozen=True)
-class CacheAction:
+class CacheStep:
     name: Literal["clear_cache", "restart"]
 
 
-Step = Given | Turn | Rewind | Fork | CacheAction
+Step = GivenStep | TurnStep | RewindStep | ForkStep | CacheStep
 
 
 @dataclass(frozen=True)
@@ -77,15 +77,15 @@ class Scenario:
     """Each other file that it reads."""
 
     @property
-    def turns(self) -> list[Turn]:
+    def turns(self) -> list[TurnStep]:
         """Those that generate, and so give a record."""
-        return [step for step in self.steps if isinstance(step, Turn)]
+        return [step for step in self.steps if isinstance(step, TurnStep)]
 
     def replayed(self) -> "Scenario":
         """The model answers each given turn too, and then the given answer takes its place."""
         steps = [
             replace(step.asked(), recorded=step.messages)
-            if isinstance(step, Given) and step.messages[0].role == "user"
+            if isinstance(step, GivenStep) and step.messages[0].role == "user"
             else step
             for step in self.steps
         ]

@@ -12,24 +12,24 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 
-from kvchat.backend import Backend
-from kvchat.errors import KvchatError
-from kvchat.openai_format import Json
-from kvchat.remote import extension
+from kvchat.core.backend import Backend
+from kvchat.core.errors import KvchatError
+from kvchat.protocol import extension
+from kvchat.protocol.openai import Json
+from kvchat.server.admission import Admission
 from kvchat.server.bodies import Bodies
+from kvchat.server.channel import EventChannel
 from kvchat.server.completion import Completion
-from kvchat.server.faults import RefusalError, json_response
+from kvchat.server.errors import RefusalError, json_response
 from kvchat.server.guard import Guard, key_of
-from kvchat.server.line import Line
-from kvchat.server.orders import Order, check_model, read_order
-from kvchat.server.place import Place
+from kvchat.server.parameters import CompletionRequest, check_model, read_request
 from kvchat.server.policy import Policy
 from kvchat.worker import Worker
 
 
 def create_app(backend: Backend, policy: Policy) -> FastAPI:
     app = _guarded_app(policy)
-    line, bodies = Line(backend, policy.queue), Bodies()
+    admission, bodies = Admission(policy.queue), Bodies()
     reviver = ThreadPoolExecutor(1, "reviver")
     revival: Future[None] | None = None
     # Schemas and images take time and memory to read: off the loop, and one request at a time.
@@ -42,31 +42,32 @@ def create_app(backend: Backend, policy: Policy) -> FastAPI:
         "max_model_len": policy.settings.window or backend.info.window,
     }
 
-    async def admitted(http: Request) -> AsyncIterator[tuple[Order, Place]]:
-        """Holds a place until the response has ended, however it ends."""
-        line.check_room()
+    async def admitted(http: Request) -> AsyncIterator[tuple[CompletionRequest, EventChannel]]:
+        """Holds a channel until the response has ended, however it ends."""
+        admission.check_room()
         with ExitStack() as holding:
-            # A slow sender holds no place, or a few of them could keep everyone else out.
+            # A slow sender holds no channel, or a few of them could keep everyone else out.
             async with bodies.read(http) as body:
-                place = holding.enter_context(line.place())
-                order = await asyncio.get_running_loop().run_in_executor(
-                    reader, read_order, body, key_of(http.headers, policy), policy, backend.info
+                channel = holding.enter_context(admission.channel())
+                asked = await asyncio.get_running_loop().run_in_executor(
+                    reader, read_request, body, key_of(http.headers, policy), policy, backend.info
                 )
-            work = (line.run(order.request, place), _watch_client(http, place))
-            tasks = [asyncio.create_task(job) for job in work]
+            channel.start(backend, asked.request)
+            watching = asyncio.create_task(_watch_client(http, channel))
             try:
-                yield order, place
+                yield asked, channel
             finally:
-                for task in tasks:
-                    task.cancel()
+                watching.cancel()
 
     @app.post("/v1/chat/completions")
-    async def complete(admission: Annotated[tuple[Order, Place], Depends(admitted)]) -> Response:
-        order, place = admission
-        completion = Completion(order, backend.info.name)
-        if not order.stream:
-            return json_response(await completion.whole(place))
-        frames = completion.stream(await completion.next_events(place), place)
+    async def complete(
+        accepted: Annotated[tuple[CompletionRequest, EventChannel], Depends(admitted)],
+    ) -> Response:
+        asked, channel = accepted
+        completion = Completion(asked, backend.info.name)
+        if not asked.stream:
+            return json_response(await completion.whole(channel))
+        frames = completion.stream(await completion.next_events(channel), channel)
         return StreamingResponse(frames, 200, {"Cache-Control": "no-cache"}, "text/event-stream")
 
     @app.get("/v1/models")
@@ -86,7 +87,7 @@ def create_app(backend: Backend, policy: Policy) -> FastAPI:
         # to start the next child.
         if isinstance(backend, Worker) and status == "down" and (not revival or revival.done()):
             revival = reviver.submit(backend.revive)
-        figures = {"status": status, "requests": line.length}
+        figures = {"status": status, "requests": admission.requests}
         return json_response(figures, 200 if status == "ok" else 503)
 
     return app
@@ -111,8 +112,8 @@ async def _refuse(http: Request, error: Exception) -> Response:
     return RefusalError.of(error).response()
 
 
-async def _watch_client(http: Request, place: Place) -> None:
-    """Notices a departure even while nothing is being sent: in the line, or during a prefill."""
+async def _watch_client(http: Request, channel: EventChannel) -> None:
+    """Notices a departure even while nothing is being sent: in the queue, or during a prefill."""
     while (await http.receive())["type"] != "http.disconnect":
         pass
-    place.abandon()
+    channel.abandon()

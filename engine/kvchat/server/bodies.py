@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from starlette.requests import ClientDisconnect, Request
 
 from kvchat.server import policy
-from kvchat.server.faults import RefusalError
+from kvchat.server.errors import RefusalError
 
 
 class Bodies:
@@ -39,7 +39,7 @@ class Bodies:
                     body += piece
                     self._bytes += len(piece)
                     _check_size(len(body))
-                    if self._bytes > policy.MAX_UNREAD_BYTES:
+                    if self._bytes > policy.MAX_UNREAD_BYTES and len(body) > policy.SMALL_BYTES:
                         busy = "Too many large requests are arriving at once. Try again."
                         raise RefusalError(429, "queue_full", busy)
         except (TimeoutError, ClientDisconnect):

@@ -5,32 +5,33 @@ from collections.abc import AsyncIterator, Iterator
 from time import time
 from uuid import uuid4
 
-from kvchat.errors import LengthError
-from kvchat.events import Done, Event, Progress, Reasoning, Reply, Started, Text
-from kvchat.openai_format import Json, calls_to_openai
-from kvchat.remote import extension
-from kvchat.server.faults import RefusalError
-from kvchat.server.orders import Order
-from kvchat.server.place import Place
+from kvchat.core.errors import LengthError
+from kvchat.core.events import Done, Event, Progress, Reasoning, Reply, Started, Text
+from kvchat.protocol import extension
+from kvchat.protocol.openai import Json
+from kvchat.protocol.to_openai import calls_to_openai
+from kvchat.server.channel import EventChannel
+from kvchat.server.errors import RefusalError
+from kvchat.server.parameters import CompletionRequest
 
 
 class Completion:
-    def __init__(self, order: Order, model: str) -> None:
-        self._order = order
+    def __init__(self, asked: CompletionRequest, model: str) -> None:
+        self._asked = asked
         self._head = {"id": f"chatcmpl-{uuid4().hex}", "created": int(time()), "model": model}
         self._cut: Json = {}
 
-    async def next_events(self, place: Place) -> list[Event]:
+    async def next_events(self, channel: EventChannel) -> list[Event]:
         """To OpenAI's clients, a value or a call that was cut short is an answer too."""
         try:
-            return await place.next_events()
+            return await channel.next_events()
         except LengthError as error:
             assert error.reply, "a backend says what it had written"
             self._cut = {extension.CUT: str(error)}
             return [Done(error.reply)]
 
-    async def whole(self, place: Place) -> Json:
-        while not isinstance(event := (await self.next_events(place))[-1], Done):
+    async def whole(self, channel: EventChannel) -> Json:
+        while not isinstance(event := (await self.next_events(channel))[-1], Done):
             pass
         reply = event.reply
         message: Json = {"role": "assistant", "content": reply.text, "refusal": None}
@@ -42,7 +43,7 @@ class Completion:
         body = {"object": "chat.completion", "choices": [choice], "usage": _usage(reply)}
         return self._head | body | self._figures(reply)
 
-    async def stream(self, events: list[Event], place: Place) -> AsyncIterator[str]:
+    async def stream(self, events: list[Event], channel: EventChannel) -> AsyncIterator[str]:
         """The caller awaits the first events, so that an early fault gets its HTTP status."""
         chunks = [self._delta({"role": "assistant", "content": ""})]
         try:
@@ -52,7 +53,7 @@ class Completion:
                     break
                 if chunks:
                     yield _frames(chunks)
-                chunks, events = [], await self.next_events(place)
+                chunks, events = [], await self.next_events(channel)
         except Exception as error:
             yield _frames([RefusalError.of(error).body()])
         else:
@@ -64,13 +65,13 @@ class Completion:
                 yield self._delta({"content": text})
             case Reasoning(text):
                 yield self._delta({"reasoning_content": text})
-            case Started() | Progress() if self._order.with_extras:
+            case Started() | Progress() if self._asked.with_extras:
                 yield self._chunk([]) | {extension.NAME: extension.notice(event)}
             case Done(reply):
                 for index, call in enumerate(self._calls(reply)):
                     yield self._delta({"tool_calls": [{"index": index} | call]})
                 yield self._delta({}, _finish(reply)) | self._figures(reply)
-                if self._order.with_usage:
+                if self._asked.with_usage:
                     yield self._chunk([]) | {"usage": _usage(reply)}
 
     def _delta(self, delta: Json, finish: str | None = None) -> Json:
@@ -80,10 +81,10 @@ class Completion:
         return self._head | {"object": "chat.completion.chunk", "choices": choices}
 
     def _calls(self, reply: Reply) -> list[Json]:
-        return calls_to_openai(reply.tool_calls[:1] if self._order.one_call else reply.tool_calls)
+        return calls_to_openai(reply.tool_calls[:1] if self._asked.one_call else reply.tool_calls)
 
     def _figures(self, reply: Reply) -> Json:
-        if not self._order.with_extras:
+        if not self._asked.with_extras:
             return {}
         return {extension.NAME: extension.figures(reply) | self._cut}
 

@@ -6,7 +6,7 @@ from ipaddress import ip_address
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from kvchat.server.faults import RefusalError
+from kvchat.server.errors import RefusalError
 from kvchat.server.policy import Policy
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import uvicorn
 from fastapi import FastAPI
 
-from kvchat.errors import InputError, SetupError
+from kvchat.core.errors import InputError, SetupError
 from kvchat.server.policy import BODY_SECONDS
 
 _TICKS_A_SECOND = 10

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, field
 
-from kvchat.settings import Settings
+from kvchat.core.settings import Settings
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_UNREAD_BYTES = 8 * MAX_BODY_BYTES
 """Of all the bodies that are arriving, or waiting to be read."""
+SMALL_BYTES = 2**18
+"""A body this small is taken even then, so that large ones can't keep it out."""
 BODY_SECONDS = 60
 SILENCE_SECONDS = 10
 """How long a client may pause in the middle of its request."""
@@ -25,6 +27,6 @@ class Policy:
     aliases: tuple[str, ...] = ()
     """Other names for the model."""
     queue: int = 16
-    """How many requests may wait behind the running one."""
+    """How many requests the server holds besides the first."""
     settings: Settings = field(default_factory=Settings)
     """For whatever a request leaves unset."""

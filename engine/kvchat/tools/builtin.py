@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from time import monotonic
 
-from kvchat.errors import InputError
-from kvchat.files import read_text, try_decoding
+from kvchat.core.errors import InputError
+from kvchat.core.files import Decoded, read_text, try_decoding
 from kvchat.tools.calculator import calculate
 from kvchat.tools.tool import Tool
 
@@ -74,7 +74,10 @@ class _Folder:
         for file in self._walk(self._locate(path), skipped):
             name = file.relative_to(self._root).as_posix()
             try:
-                found += _matches(name, _searchable_text(file), text)
+                content, doubt = _searchable_text(file)
+                found += _matches(name, content, text)
+                if doubt and not text.isascii():
+                    skipped.append(f"{name} (not UTF-8, so a match may be missed)")
             except (InputError, OSError) as error:
                 skipped.append(f"{name} ({getattr(error, 'strerror', None) or error})")
             if len(found) > _MAX_MATCHES or monotonic() > deadline:
@@ -128,14 +131,14 @@ class _Folder:
         return inside and not any(part[0] == "." for part in path.relative_to(self._root).parts)
 
 
-def _searchable_text(file: Path) -> str:
+def _searchable_text(file: Path) -> Decoded:
     if not file.is_file():
         raise InputError("not a file")
     if file.stat().st_size > _MAX_SEARCHED_BYTES:
         raise InputError(f"over {_MAX_SEARCHED_BYTES // 2**20} MB")
     if (decoded := try_decoding(file.read_bytes())) is None:
         raise InputError("not text")
-    return decoded.text
+    return decoded
 
 
 def _matches(name: str, content: str, text: str) -> Iterator[str]:

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from kvchat.errors import InputError, suggest
+from kvchat.core.errors import InputError, suggest
 
 MAX_CHARACTERS = 1000
 MAX_DIGITS = 1000

@@ -4,21 +4,21 @@ import asyncio
 import inspect
 import json
 import re
+import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from threading import Event as Flag
 from threading import Thread
 from time import monotonic
 from typing import Any, Self, cast
 
 from pydantic import PydanticUserError, TypeAdapter
-from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
 
 from kvchat.constraints import JsonSchema
-from kvchat.errors import InputError
-from kvchat.messages import ToolSpec, clipped
+from kvchat.constraints.type_schema import TypeSchema
+from kvchat.core.errors import InputError
+from kvchat.core.messages import ToolSpec, clipped
 
 MAX_RESULT_CHARACTERS = 20_000
 _POLL_SECONDS = 0.05
@@ -67,14 +67,14 @@ class Tool:
         spec = ToolSpec(name, description, parameters)
         return cls(spec, adapter.validate_python, needs_approval, timeout)
 
-    def call(self, arguments: dict[str, Any], cancel: Flag) -> str:
+    def call(self, arguments: dict[str, Any], cancel: threading.Event) -> str:
         """The result for the model. A failure is a result too, so that the model can react."""
         if cancel.is_set():
             return "Error: the call was cancelled before it began."
         if self.timeout is None:
             return self._work(arguments, cancel)
         outcome: Future[str] = Future()
-        given_up = Flag()
+        given_up = threading.Event()
         # A daemon, since Python can't stop a thread and a hung tool must not block the exit.
         Thread(
             target=lambda: outcome.set_result(self._work(arguments, given_up)), daemon=True
@@ -91,7 +91,7 @@ class Tool:
         finally:
             given_up.set()
 
-    def _work(self, arguments: dict[str, Any], given_up: Flag) -> str:
+    def _work(self, arguments: dict[str, Any], given_up: threading.Event) -> str:
         try:
             value = self.run(JsonSchema(self.spec.parameters).check(arguments))
             if inspect.iscoroutine(value):
@@ -103,7 +103,7 @@ class Tool:
         return clipped(value, value[:MAX_RESULT_CHARACTERS])
 
 
-async def _until(given_up: Flag, work: Coroutine[Any, Any, Any]) -> Any:
+async def _until(given_up: threading.Event, work: Coroutine[Any, Any, Any]) -> Any:
     """Unlike a function, a coroutine can be stopped. That is how an MCP server gets to know."""
     task = asyncio.ensure_future(work)
     while not task.done():
@@ -113,7 +113,7 @@ async def _until(given_up: Flag, work: Coroutine[Any, Any, Any]) -> Any:
     return task.result()
 
 
-class _Untitled(GenerateJsonSchema):
+class _Untitled(TypeSchema):
     """Titles only repeat the names, and every token of a schema is prefilled."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:

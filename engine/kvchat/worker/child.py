@@ -5,16 +5,16 @@ import faulthandler
 import os
 import pickle
 import signal
+import threading
 import time
 import traceback
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
-from threading import Event as Flag
 from threading import Lock, Thread
 from typing import IO, TYPE_CHECKING, Any
 
-from kvchat.errors import KvchatError
+from kvchat.core.errors import KvchatError
 from kvchat.worker import wire
 
 if TYPE_CHECKING:
@@ -30,9 +30,9 @@ class Child:
         self._calls = calls
         self._answers = answers
         self._sending = Lock()
-        self._cancels: dict[int, Flag] = {}
+        self._cancels: dict[int, threading.Event] = {}
         self._engine: Engine | None = None
-        self._orphaned = Flag()
+        self._orphaned = threading.Event()
 
     def serve(self) -> None:
         signal.signal(signal.SIGINT, self._interrupted)
@@ -111,7 +111,7 @@ class Child:
 
     def _begin(self, ticket: int, payload: bytes) -> None:
         if payload:
-            self._cancels[ticket] = Flag()
+            self._cancels[ticket] = threading.Event()
             work = partial(self._run, ticket, payload)
             Thread(target=self._answer, args=(ticket, work), daemon=True).start()
         elif cancel := self._cancels.get(ticket):

@@ -1,17 +1,17 @@
 """The caller's side: an Engine's methods, each passed on to the child."""
 
+import threading
 from collections.abc import Generator
 from contextlib import closing, suppress
 from pathlib import Path
-from threading import Event as Flag
 from threading import RLock
 from typing import Any, Literal, Self, cast
 
-from kvchat.backend import CacheState, ModelInfo
-from kvchat.errors import InputError
-from kvchat.events import Event, OnProgress
-from kvchat.options import DEFAULT_MODEL
-from kvchat.request import Request
+from kvchat.core.backend import CacheState, ModelInfo
+from kvchat.core.errors import InputError
+from kvchat.core.events import Event, OnProgress
+from kvchat.core.options import DEFAULT_MODEL
+from kvchat.core.request import Request
 from kvchat.worker.process import Process, WorkerError
 
 
@@ -52,7 +52,7 @@ class Worker:
         return self._process.pid
 
     def generate(
-        self, request: Request, cancel: Flag | None = None
+        self, request: Request, cancel: threading.Event | None = None
     ) -> Generator[Event, None, None]:
         """Stream one reply. See Backend for the contract."""
         cancelled = cancel is not None and cancel.is_set()

@@ -3,18 +3,18 @@
 import pickle
 import subprocess
 import sys
+import threading
 from collections import deque
 from collections.abc import Generator
 from contextlib import suppress
 from itertools import count
 from queue import Empty, SimpleQueue
-from threading import Event as Flag
 from threading import Thread
 from typing import IO, Any, cast
 
 import psutil
 
-from kvchat.errors import InputError, TurnError
+from kvchat.core.errors import InputError, TurnError
 from kvchat.worker import wire
 from kvchat.worker.watchdog import Watchdog
 
@@ -41,7 +41,7 @@ class Process:
         self._outbox: SimpleQueue[tuple[int, bytes] | None] = SimpleQueue()
         self._inboxes: dict[int, SimpleQueue[bytes]] = {}
         self._tickets = count(1)
-        self._hung_up = Flag()
+        self._hung_up = threading.Event()
         self._was_stuck = False
         self._printed: deque[bytes] = deque(maxlen=3)
         self._collector = Thread(target=self._collect, daemon=True)
@@ -54,7 +54,7 @@ class Process:
         return self._popen.poll() is None and not self._hung_up.is_set()
 
     def call(
-        self, method: str, *arguments: Any, cancel: Flag | None = None
+        self, method: str, *arguments: Any, cancel: threading.Event | None = None
     ) -> Generator[Any, None, Any]:
         """Yield the call's items, and return its result."""
         try:
@@ -89,7 +89,9 @@ class Process:
             self._kill()
             self._popen.wait()
 
-    def _receive(self, ticket: int, cancel: Flag | None) -> wire.Item | wire.Result | wire.Failure:
+    def _receive(
+        self, ticket: int, cancel: threading.Event | None
+    ) -> wire.Item | wire.Result | wire.Failure:
         inbox = self._inboxes[ticket]
         while not (self._hung_up.is_set() and inbox.empty()):
             if cancel and cancel.is_set():

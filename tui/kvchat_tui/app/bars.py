@@ -7,7 +7,7 @@ from textual.strip import Strip
 from kvchat_tui.app.lines_view import LinesView
 from kvchat_tui.app.transcript.lines import Span, clipped, line
 from kvchat_tui.session import Session
-from kvchat_tui.session.meter import Count
+from kvchat_tui.session.token_counter import Count
 
 _SHORTEST_BAR = 8
 

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from textual.strip import Strip
 
-from kvchat import CacheState, Conversation, ModelInfo, Turn
+from kvchat import CacheState, ModelInfo, Turn
+from kvchat.chat.conversation import Conversation
 from kvchat_tui.app.bars import stacked
 from kvchat_tui.app.lines_view import LinesView
 from kvchat_tui.app.transcript.lines import BLANK, clipped, line, wrapped

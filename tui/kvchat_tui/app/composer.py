@@ -10,8 +10,8 @@ from textual.binding import Binding, BindingType
 from textual.message import Message
 from textual.widgets import OptionList, TextArea
 
-from kvchat import printable
-from kvchat_tui.session.completion import Completion, complete
+from kvchat.core.terminal import printable
+from kvchat_tui.session.completion import Suggestion, complete
 
 # A text area redraws all of a line at each key, so the middle of a long text is folded away.
 _FOLDED_FROM = 8000  # characters
@@ -43,7 +43,7 @@ class Composer(TextArea):
         self.editing: str | None = None
         """The id of the turn that the draft will replace."""
         self._menu = menu
-        self._offered: list[Completion] = []
+        self._offered: list[Suggestion] = []
         self._recalled: int | None = None
         self._put_aside = ""
         self._folds: dict[str, str] = {}
@@ -142,7 +142,7 @@ class Composer(TextArea):
         recalled = self._recalled is not None and self.draft == self.sent[self._recalled]
         self._offer([] if recalled else complete(self._before_cursor))
 
-    def _offer(self, completions: list[Completion]) -> None:
+    def _offer(self, completions: list[Suggestion]) -> None:
         if completions == self._offered:
             return
         self._offered, menu = completions, self._menu

@@ -10,7 +10,7 @@ from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.screen import ModalScreen
 from textual.widgets import Button, Input, Label, Static
 
-from kvchat import printable
+from kvchat.core.terminal import printable
 from kvchat_tui.session.commands import COMMANDS
 
 _KEYS = {

@@ -8,13 +8,14 @@ from threading import Lock
 
 from textual.strip import Strip
 
-from kvchat import Image, InputError, read_text
+from kvchat import Image, InputError
+from kvchat.core.files import read_text
 from kvchat_tui.app.colors import Colors
 from kvchat_tui.app.transcript.lines import BLANK, line
 from kvchat_tui.app.transcript.picture import picture_lines
 from kvchat_tui.session import commands
 from kvchat_tui.session.attachments import Mention, mentions
-from kvchat_tui.session.meter import Count, Meter
+from kvchat_tui.session.token_counter import Count, TokenCounter
 
 _PREVIEW_ROWS = 4
 _PREVIEWED = 4
@@ -30,13 +31,13 @@ class DraftReader:
     """Reads files and builds a tokenizer, so it is called off the app's thread."""
 
     def __init__(self) -> None:
-        self._meter = Meter()
+        self._meter = TokenCounter()
         self._alone = Lock()
 
     def read(self, text: str, tokenizer_file: Path | None, colors: Colors) -> Draft:
         with self._alone:
             if tokenizer_file != self._meter.tokenizer_file:
-                self._meter = Meter(tokenizer_file)
+                self._meter = TokenCounter(tokenizer_file)
             if not text or commands.split(text) or text == "/":
                 return Draft()
             texts, cards = [text], []

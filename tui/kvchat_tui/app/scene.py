@@ -5,7 +5,7 @@ from time import monotonic
 from kvchat import Turn
 from kvchat_tui.app.bridge import Bridge
 from kvchat_tui.app.transcript import blocks
-from kvchat_tui.app.transcript.blocks import Block, Notice, Waiting, Welcome
+from kvchat_tui.app.transcript.blocks import Entry, Notice, Waiting, Welcome
 
 _BEATS_A_SECOND = 6
 
@@ -16,9 +16,9 @@ class Scene:
     def __init__(self, bridge: Bridge) -> None:
         self._bridge = bridge
         self._turns: tuple[Turn, ...] = ()
-        self._history: list[Block] = []
+        self._history: list[Entry] = []
 
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[Entry]:
         session = self._bridge.session
         live, turns = session.live, session.conversation.turns
         if live and turns and turns[-1].id == live.turn.id:  # It has just ended.

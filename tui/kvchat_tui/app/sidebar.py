@@ -13,7 +13,8 @@ from textual.containers import Vertical
 from textual.message import Message
 from textual.widgets import Input, OptionList
 
-from kvchat import Listed, printable
+from kvchat.chat.saved import ChatSummary
+from kvchat.core.terminal import printable
 from kvchat_tui.session import Session, figures
 
 _SHOWN = 200
@@ -26,12 +27,12 @@ class ChatList(OptionList):
         Binding("d,delete", "choose('delete')", "Delete"),
         Binding("slash", "app.focus('search')", "Search"),
     ]
-    chats: tuple[Listed, ...] = ()
+    chats: tuple[ChatSummary, ...] = ()
 
     @dataclass
     class Chosen(Message):
         action: str
-        chat: Listed
+        chat: ChatSummary
 
     def action_choose(self, action: str) -> None:
         if self.highlighted is not None:
@@ -72,7 +73,7 @@ class Sidebar(Vertical):
         current = self._session.conversation.id
         self._list.highlighted = ids.index(current) if current in ids else 0
 
-    def _entry(self, chat: Listed) -> Text:
+    def _entry(self, chat: ChatSummary) -> Text:
         session, theme = self._session, self.app.current_theme
         warm = session.cache and session.cache.warm_chats.get(chat.id)
         when = (

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from kvchat import IMAGE_SUFFIXES, Image, InputError, Message, user_message
+from kvchat import Image, InputError, Message
+from kvchat.chat.chat import user_message
+from kvchat.core.images import IMAGE_SUFFIXES
 
 MAX_MENTIONS = 200
 # Code comes first and is passed over, so that a pasted decorator is never taken for a file.

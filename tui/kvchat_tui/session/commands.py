@@ -4,8 +4,12 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import kvchat
-from kvchat import InputError, OutputSpec, Settings, parse_json, read_json, read_text, suggest
+from kvchat import InputError, Settings
+from kvchat.chat.export import export
+from kvchat.constraints import OutputSpec
+from kvchat.core.errors import suggest
+from kvchat.core.files import parse_json, read_json, read_text
+from kvchat.core.settings import parse_setting
 from kvchat_tui.session import attachments, figures
 from kvchat_tui.session.session import Session
 
@@ -118,7 +122,7 @@ def _delete(session: Session, name: str) -> None:
 def _export(session: Session, name: str) -> None:
     """Write Markdown (.md) or a scenario (.json)."""
     tools = [tool.spec for tool in session.toolbox.active(session.conversation.setup)]
-    kvchat.export(session.conversation, path := attachments.expand(name), tools)
+    export(session.conversation, path := attachments.expand(name), tools)
     session.front.say(f"Wrote {path.absolute()}")
 
 
@@ -144,11 +148,11 @@ def _set(session: Session, text: str) -> None:
     settings = dict(session.conversation.setup.settings)
     for pair in re.split(r"\s+(?=[\w-]+=)", text) if text else ():
         # `temperature 0.7` means the same.
-        name, value = kvchat.parse_setting(re.sub(r"^([\w-]+)\s*[=\s]\s*", r"\1=", pair))
+        name, value = parse_setting(re.sub(r"^([\w-]+)\s*[=\s]\s*", r"\1=", pair))
         settings[name] = value
         if value == "" and name in Settings.model_fields:
             del settings[name]
-    Settings().updated(**settings)
+    Settings.merged(settings)
     session.set_up(settings=settings)
     pairs = figures.settings(settings)
     session.front.say(f"Settings: {pairs}" if pairs else "Every setting has its default.")
@@ -158,7 +162,6 @@ def _schema(session: Session, source: str) -> None:
     """Hold replies to a JSON Schema."""
     inline = source.startswith("{")
     schema = parse_json(source, "The schema") if inline else read_json(attachments.expand(source))
-    kvchat.JsonSchema(schema)
     _hold(session, OutputSpec("json_schema", schema))
 
 

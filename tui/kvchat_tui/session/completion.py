@@ -11,7 +11,7 @@ _MOST = 50
 
 
 @dataclass(frozen=True)
-class Completion:
+class Suggestion:
     start: int
     """Where in the text the replacement begins."""
     text: str
@@ -19,16 +19,16 @@ class Completion:
     note: str = ""
 
 
-def complete(before: str) -> list[Completion]:
+def complete(before: str) -> list[Suggestion]:
     if match := re.fullmatch(r"/([a-z]*)", before):
         return [
-            Completion(0, f"/{name}" + " " * bool(command.arguments), command.usage, command.help)
+            Suggestion(0, f"/{name}" + " " * bool(command.arguments), command.usage, command.help)
             for name, command in COMMANDS.items()
             if name.startswith(match[1])
         ]
     if before.startswith("/set ") and (match := re.search(r"(?<= )\w*$", before[:1000])):
         return [
-            Completion(match.start(), f"{name}=", name, field.description or "")
+            Suggestion(match.start(), f"{name}=", name, field.description or "")
             for name, field in Settings.model_fields.items()
             if name.startswith(match[0])
         ]
@@ -40,6 +40,6 @@ def complete(before: str) -> list[Completion]:
     return []
 
 
-def _paths(start: int, typed: str) -> list[Completion]:
+def _paths(start: int, typed: str) -> list[Suggestion]:
     paths = attachments.completions(typed)[:_MOST]
-    return [Completion(start, path + " " * (not path.endswith("/")), path) for path in paths]
+    return [Suggestion(start, path + " " * (not path.endswith("/")), path) for path in paths]

@@ -28,7 +28,7 @@ class Front(Protocol):
     def leave(self) -> None: ...
 
 
-class NoteHandler(logging.Handler):
+class FrontHandler(logging.Handler):
     """Passes on what the library has to say, such as the encoding in which it read a file."""
 
     def __init__(self, warn: Callable[[str], None]) -> None:

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from kvchat import Backend, ChatStore, OnProgress, Setup, builtin_tools
+from kvchat import Backend, builtin_tools
+from kvchat.chat.conversation import Setup
+from kvchat.chat.saved import ChatStore
+from kvchat.core.events import OnProgress
 
 
 @dataclass(frozen=True)

@@ -11,23 +11,22 @@ from typing import Any
 from kvchat import (
     CacheState,
     Chat,
-    Conversation,
     Event,
     InputError,
     KvchatError,
-    Pending,
     Settings,
-    Setup,
     SetupError,
     Started,
     ToolCall,
     Turn,
     WorkerError,
-    unambiguous,
 )
+from kvchat.chat.conversation import Conversation, Setup
+from kvchat.chat.turn import Pending
+from kvchat.core.terminal import unambiguous
 from kvchat_tui.session import figures
 from kvchat_tui.session.attachments import question_from
-from kvchat_tui.session.front import Front, NoteHandler
+from kvchat_tui.session.front import Front, FrontHandler
 from kvchat_tui.session.launch import Launch
 from kvchat_tui.session.slot import Caching, ModelSlot
 from kvchat_tui.session.toolbox import Toolbox
@@ -43,7 +42,7 @@ class Session:
         self.slot = ModelSlot(launch.open_backend, front.warn)
         self.toolbox = Toolbox(launch.mcp_servers, front.warn)
         self.cache: CacheState | None = None
-        self._notes = NoteHandler(front.warn)
+        self._notes = FrontHandler(front.warn)
         self._cancelled = self._may_have_snapshots = False
         self.conversation: Conversation
         self._open(Conversation(launch.new_setup))
@@ -151,7 +150,7 @@ class Session:
     def _answer(self, stream: Callable[..., Generator[Event, None, None]]) -> None:
         """Ask with what is set up now, which a retry obeys too."""
         chat, setup = self._chat, self.conversation.setup
-        chat.system, chat.settings = setup.system, Settings().updated(**setup.settings)
+        chat.system, chat.settings = setup.system, Settings.merged(setup.settings)
         chat.tools = self.toolbox.active(setup)
         self.revive()
         self.slot.load(self.slot.model)
@@ -217,7 +216,8 @@ class Session:
         chat.on_change = self._save
         self._chat, self.conversation = chat, conversation
         self._log = self.store.log(conversation.id)
-        self._unsaved = self._may_have_snapshots = False
+        self._unsaved = False
+        self._may_have_snapshots = not conversation.blank
 
     def _leave(self) -> None:
         """A chat with no turns has no file, so nobody could delete its snapshots later."""

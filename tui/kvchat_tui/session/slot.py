@@ -1,8 +1,8 @@
 """The model in use. It loads in the background, and can be swapped or brought back."""
 
+import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, wait
-from threading import Event as Flag
 from threading import Lock, Thread
 from typing import Protocol, runtime_checkable
 
@@ -13,13 +13,13 @@ from kvchat import (
     Event,
     KvchatError,
     ModelInfo,
-    OnProgress,
     Progress,
     Reply,
     Request,
     SetupError,
     Worker,
 )
+from kvchat.core.events import OnProgress
 
 
 @runtime_checkable
@@ -81,7 +81,7 @@ class ModelSlot:
         backend = self.backend
         return isinstance(backend, Worker) and not backend.alive
 
-    def loading(self, cancel: Flag) -> Generator[Progress, None, None]:
+    def loading(self, cancel: threading.Event) -> Generator[Progress, None, None]:
         """Ends when the model has loaded or has failed to, or at a cancel."""
         while self._loading and not wait([self._loading], timeout=0.05).done:
             if cancel.is_set():
@@ -92,9 +92,9 @@ class ModelSlot:
             raise self.error
 
     def generate(
-        self, request: Request, cancel: Flag | None = None
+        self, request: Request, cancel: threading.Event | None = None
     ) -> Generator[Event, None, None]:
-        cancel = cancel or Flag()
+        cancel = cancel or threading.Event()
         yield from self.loading(cancel)
         if backend := self.backend:
             yield from backend.generate(request, cancel)

@@ -8,7 +8,8 @@ from threading import Thread
 from typing import Any
 
 import kvchat
-from kvchat import KvchatError, Setup, Tool
+from kvchat import KvchatError, Tool
+from kvchat.chat.conversation import Setup
 
 
 class Toolbox:

@@ -17,10 +17,10 @@ import jsonlines
 from pydantic import TypeAdapter
 
 from kvchat.chat.conversation import Conversation, Setup
-from kvchat.chat.saved.schema import Line
+from kvchat.chat.saved.schema import SavedChange
 from kvchat.chat.turn import Pending, Turn
-from kvchat.errors import InputError
-from kvchat.files import parse_json
+from kvchat.core.errors import InputError
+from kvchat.core.files import parse_json
 
 VERSION = 1
 
@@ -50,7 +50,9 @@ def header(conversation: Conversation) -> bytes:
 
 def encode(change: Change) -> bytes:
     """By now an image's `png` is the name of its file."""
-    return _line(Line.model_validate(change).model_dump(by_alias=True, exclude_defaults=True))
+    return _line(
+        SavedChange.model_validate(change).model_dump(by_alias=True, exclude_defaults=True)
+    )
 
 
 def differences(old: Conversation | None, new: Conversation) -> list[Change]:
@@ -94,7 +96,7 @@ def decode(data: bytes, path: Path) -> Reading:
 
 def _change(value: dict[str, Any] | None) -> Change | None:
     try:
-        return _changes().validate_python(Line.model_validate(value).model_dump())
+        return _changes().validate_python(SavedChange.model_validate(value).model_dump())
     except ValueError:
         return None
 

@@ -13,7 +13,7 @@ from kvchat.chat.conversation import Conversation
 from kvchat.chat.saved import format
 from kvchat.chat.saved.pictures import Pictures
 from kvchat.chat.turn import Turn
-from kvchat.errors import InputError, SetupError
+from kvchat.core.errors import InputError, SetupError
 
 _LOCK_SECONDS = 5
 _Holder = TypeVar("_Holder", Conversation, format.Change)

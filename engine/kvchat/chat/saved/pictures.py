@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 
 from kvchat.chat.turn import Turn
-from kvchat.images import Image
+from kvchat.core.images import Image
 
 
 class Pictures:

@@ -13,7 +13,7 @@ class _Stored(BaseModel):
     model_config = ConfigDict(from_attributes=True, populate_by_name=True)
 
 
-class Output(_Stored):
+class SavedOutput(_Stored):
     kind: Literal["json_schema", "regex", "choice", "grammar"]
     source: dict[str, Any] | bool | list[str] | str
 
@@ -25,17 +25,17 @@ class Output(_Stored):
         return self
 
 
-class Setup(_Stored):
+class SavedSetup(_Stored):
     title: str = ""
     model: str | None = None
     system: str | None = None
     settings: dict[str, Any] = {}
-    output: Output | None = Field(default=None, alias="rule")
+    output: SavedOutput | None = Field(default=None, alias="rule")
     builtin_tools: bool = False
     switched: dict[str, bool] = {}
 
 
-class Image(_Stored):
+class SavedImage(_Stored):
     png: bytes
     """The name of its file."""
     digest: str
@@ -48,37 +48,37 @@ class Image(_Stored):
         return png.decode()
 
 
-class Call(_Stored):
+class SavedCall(_Stored):
     name: str
     arguments: dict[str, Any]
     id: str = ""
     result: str | None = None
 
 
-class Message(_Stored):
+class SavedMessage(_Stored):
     role: Literal["system", "user", "assistant", "tool"]
     content: str = ""
     reasoning: str = ""
-    tool_calls: tuple[Call, ...] = ()
+    tool_calls: tuple[SavedCall, ...] = ()
     call_id: str = ""
-    images: tuple[Image, ...] = ()
+    images: tuple[SavedImage, ...] = ()
     hint: str = ""
 
 
-class Explanation(_Stored):
+class SavedExplanation(_Stored):
     cause: str
     missed: bool = True
     quote: str = ""
 
 
-class Verification(_Stored):
+class SavedVerification(_Stored):
     rule: Literal["bits", "kv", "replay"]
     first_bad_position: int | None
     cold_ms: float
     saved_ms: float
 
 
-class Figures(_Stored):
+class SavedFigures(_Stored):
     finish: Literal["stop", "length", "closed", "max_rounds", "cancelled"] = "stop"
     closed_paths: dict[str, Literal["cut", "filled"]] = {}
     call_refused: bool | None = None
@@ -87,7 +87,7 @@ class Figures(_Stored):
     completion_tokens: int | None = None
     passes: int | None = None
     cache: Literal["cold", "extend", "rewind", "restore", "disk"] | None = None
-    explanation: Explanation | None = None
+    explanation: SavedExplanation | None = None
     exact: bool | None = None
     dropped_turns: int | None = None
     summarized: bool | None = None
@@ -95,23 +95,23 @@ class Figures(_Stored):
     clipped_results: int | None = None
     ttft_ms: float = 0.0
     total_ms: float = 0.0
-    verification: Verification | None = None
+    verification: SavedVerification | None = None
 
 
-class Started(_Stored):
+class SavedStarted(_Stored):
     prompt_tokens: int
     reused_tokens: int
     window: int
     dropped_turns: int
 
 
-class Turn(_Stored):
+class SavedTurn(_Stored):
     typed: str
-    messages: tuple[Message, ...] = Field(min_length=1)
-    figures: Figures | None = None
-    started: Started | None = None
+    messages: tuple[SavedMessage, ...] = Field(min_length=1)
+    figures: SavedFigures | None = None
+    started: SavedStarted | None = None
     settings: dict[str, Any] = {}
-    output: Output | None = Field(default=None, alias="rule")
+    output: SavedOutput | None = Field(default=None, alias="rule")
     id: str
 
     @model_validator(mode="after")
@@ -121,15 +121,15 @@ class Turn(_Stored):
         return self
 
 
-class Pending(_Stored):
-    turn: Turn
+class SavedPending(_Stored):
+    turn: SavedTurn
     at: int
 
 
-class Line(_Stored, extra="forbid"):
+class SavedChange(_Stored, extra="forbid"):
     """One change."""
 
-    setup: Setup | None = None
+    setup: SavedSetup | None = None
     cut: str | None = None
-    turn: Turn | None = None
-    pending: Pending | None = None
+    turn: SavedTurn | None = None
+    pending: SavedPending | None = None

@@ -6,12 +6,12 @@ from datetime import datetime
 from pathlib import Path
 
 from kvchat.chat.saved.log import ChatLog, read
-from kvchat.errors import InputError
-from kvchat.files import deleting, home
+from kvchat.core.errors import InputError
+from kvchat.core.files import deleting, home
 
 
 @dataclass(frozen=True)
-class Listed:
+class ChatSummary:
     id: str
     title: str
     turns: int
@@ -25,12 +25,12 @@ class ChatStore:
         """Both folders are kvchat's own by default."""
         self.folder = folder or home("chats")
         self._snapshots = snapshots
-        self._listed: dict[tuple[int, int, Path], Listed] = {}
+        self._listed: dict[tuple[int, int, Path], ChatSummary] = {}
 
     def log(self, chat_id: str) -> ChatLog:
         return ChatLog(self.folder / f"{chat_id}.jsonl")
 
-    def search(self, words: str = "") -> list[Listed]:
+    def search(self, words: str = "") -> list[ChatSummary]:
         """The chats that hold every word, latest first."""
         known = self._listed
         self._listed = listed = {file: known.get(file) or _list(*file) for file in self._files()}
@@ -74,12 +74,12 @@ class ChatStore:
         return sorted(files, reverse=True)
 
 
-def _list(nanoseconds: int, _size: int, path: Path) -> Listed:
+def _list(nanoseconds: int, _size: int, path: Path) -> ChatSummary:
     changed = datetime.fromtimestamp(nanoseconds / 1e9)
     try:
         chat = read(path).conversation
-    except InputError:  # Listed all the same, so that opening it can say what is wrong.
-        return Listed(path.stem, "Unreadable chat", 0, changed)
+    except InputError:  # ChatSummary all the same, so that opening it can say what is wrong.
+        return ChatSummary(path.stem, "Unreadable chat", 0, changed)
     said = (text for turn in chat.turns for text in (turn.typed, turn.answer))
     text = "\n".join([chat.title, *said]).casefold()
-    return Listed(chat.id, chat.title, len(chat.turns), changed, text)
+    return ChatSummary(chat.id, chat.title, len(chat.turns), changed, text)

@@ -4,11 +4,11 @@ import string
 from collections import Counter
 from collections.abc import Iterable
 
+from kvchat.core.errors import JsonPath
+from kvchat.core.events import ClosedPaths
 from kvchat.decoding.grammar.layout import rests_of_keys
 from kvchat.decoding.grammar.matcher import Matcher
 from kvchat.decoding.grammar.position import Position
-from kvchat.errors import JsonPath
-from kvchat.events import ClosedPaths
 
 # The order in which bytes are tried where nothing can be closed yet.
 _FILLERS = f"0n.@-_:{string.digits}{string.ascii_letters}".encode()

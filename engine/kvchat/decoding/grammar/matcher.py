@@ -8,8 +8,8 @@ import numpy as np
 from cachetools import LRUCache
 
 from kvchat.constraints.json_grammar import JsonGrammar
+from kvchat.core.errors import OutputError
 from kvchat.decoding.grammar.position import Position
-from kvchat.errors import OutputError
 from kvchat.prompt.vocabulary import Vocabulary
 from kvchat.runtime.base import Logits
 

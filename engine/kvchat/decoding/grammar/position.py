@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from kvchat.constraints.json_grammar import MAX_DIGITS, spell
-from kvchat.errors import JsonPath
+from kvchat.core.errors import JsonPath
 
 NUMBER_BYTES = b"0123456789+-.eE"
 
@@ -16,6 +16,7 @@ _CHARACTERS = re.compile(rb'(?:[^"\\]+|' + _ESCAPE + rb")*+", re.DOTALL)
 _NUMBER = re.compile(rb"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][+-]?\d{1,3})?")
 _STRING_OR_NUMBER = re.compile(rb'"(?:[^"\\]|\\.)*"?|[-\d][-+.\deE]*', re.DOTALL)
 _RESPELLED = re.compile(_ESCAPE + rb"|\x7f", re.DOTALL)
+_MOST_DECIMALS = 350
 _LONGEST_ESCAPE = len(r"\ud83e\udda9")
 
 
@@ -134,7 +135,12 @@ class Position(NamedTuple):
 
 def _is_sane(number: bytes) -> bool:
     mantissa, _, exponent = number.lower().partition(b"e")
-    if len(mantissa.translate(None, b"-.")) > MAX_DIGITS or len(exponent.lstrip(b"+-")) > 3:
+    whole, _, fraction = mantissa.lstrip(b"-").partition(b".")
+    # A model may never end 0.333..., and a float keeps fewer digits than this anyway.
+    significant = len((whole + fraction).lstrip(b"0"))
+    if (significant > MAX_DIGITS and len(fraction) > 1) or len(exponent.lstrip(b"+-")) > 3:
+        return False
+    if len(fraction) > _MOST_DECIMALS:
         return False
     if not _NUMBER.fullmatch(number):
         return True

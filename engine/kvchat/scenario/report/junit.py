@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from xml.etree import ElementTree
 
+from kvchat.core.terminal import printable
 from kvchat.scenario.record import Record
 from kvchat.scenario.script import Scenario
-from kvchat.terminal import printable
 
 _NOT_XML = {0xFFFE: "\ufffd", 0xFFFF: "\ufffd"}
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from kvchat.core.terminal import printable
 from kvchat.scenario.expect import show
 from kvchat.scenario.report.chart import HEIGHT, WIDTH, chart
 from kvchat.scenario.report.compare import Run, line_up, summary
 from kvchat.scenario.report.totals import count, duration, share
-from kvchat.terminal import printable
 
 
 def page(runs: Sequence[Run]) -> str:

@@ -8,10 +8,10 @@ from textwrap import indent
 from rich.console import Console
 from rich.text import Text
 
+from kvchat.core.terminal import printable
 from kvchat.scenario.expect import show
 from kvchat.scenario.record import Record
 from kvchat.scenario.report.totals import count, duration, totals
-from kvchat.terminal import printable
 
 _BAR_CELLS = 18
 _MOST_CHARACTERS = 1000

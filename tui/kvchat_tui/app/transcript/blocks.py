@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Literal
 
-from kvchat import Message, Pending, Progress, ToolCall, Turn
+from kvchat import Message, Progress, ToolCall, Turn
+from kvchat.chat.turn import Pending
 from kvchat_tui.session import figures
 
 
@@ -81,12 +82,12 @@ class Welcome:
 
 
 Walkable = Question | Thinking | Answer | Call
-Block = Walkable | Figures | Horizon | Notice | Waiting | Welcome
+Entry = Walkable | Figures | Horizon | Notice | Waiting | Welcome
 
 
-def history(turns: Sequence[Turn]) -> list[Block]:
+def history(turns: Sequence[Turn]) -> list[Entry]:
     dropped = turns[-1].figures.dropped_turns if turns and turns[-1].figures else 0
-    blocks: list[Block] = []
+    blocks: list[Entry] = []
     before = ""
     for index, turn in enumerate(turns):
         if dropped and index == dropped:
@@ -101,11 +102,11 @@ def history(turns: Sequence[Turn]) -> list[Block]:
     return blocks
 
 
-def unfinished(live: Pending) -> list[Block]:
+def unfinished(live: Pending) -> list[Entry]:
     return list(_parts(live.turn, live.at, running=True))
 
 
-def _parts(turn: Turn, index: int, *, running: bool) -> Iterator[Block]:
+def _parts(turn: Turn, index: int, *, running: bool) -> Iterator[Entry]:
     yield Question(turn.id, index, turn.typed, turn.question)
     language = ("json" if turn.output.kind == "json_schema" else "text") if turn.output else None
     keys = (f"{turn.id} {number}" for number in count())

@@ -1,20 +1,21 @@
 """Styled text into lines of a given width. All text reaches the screen through here."""
 
-import re
 from collections.abc import Iterable
 
 from cachetools import LRUCache, cached
-from rich.cells import cell_len, chop_cells
+from rich.console import Console
 from rich.segment import Segment
 from rich.style import Style
+from rich.text import Text
 from textual.strip import Strip
 
-from kvchat import printable
+from kvchat.core.terminal import printable
 
 Span = tuple[str, str]
 """Text, and its style in Rich's words."""
 
 BLANK = Strip([], 0)
+_CONSOLE = Console()  # Nothing is printed to it. Rich looks up the names of styles there.
 
 
 def line(*spans: Span) -> Strip:
@@ -53,36 +54,8 @@ def filled(lines: Iterable[Strip], width: int, color: str) -> list[Strip]:
 # A reply that grows is wrapped again and again. The cache is bounded in lines.
 @cached(LRUCache(10_000, len))
 def _wrap(spans: tuple[Span, ...], width: int) -> list[Strip]:
-    spans = tuple((_safe(text), style) for text, style in spans)
-    starts = _line_starts("".join(text for text, _ in spans), width)
-    rows: list[list[Segment]] = [[]]
-    offset = 0
-    for text, style in spans:
-        taken = 0
-        while len(rows) <= len(starts) and (cut := starts[len(rows) - 1] - offset) < len(text):
-            rows[-1].append(Segment(text[taken:cut], Style.parse(style)))
-            rows.append([])
-            taken = cut
-        rows[-1].append(Segment(text[taken:], Style.parse(style)))
-        offset += len(text)
-    return [Strip(row).crop(0, width) for row in rows]  # Only spaces hang over.
-
-
-def _line_starts(text: str, width: int) -> list[int]:
-    starts, used = [], 0
-    for word in re.finditer(r" *[^ ]+ *", text):
-        bare, start = word[0].rstrip(" "), word.start()
-        size = cell_len(bare)
-        if used and used + size > width:
-            starts.append(start)
-            used = 0
-        if size > width:
-            *whole, last = chop_cells(bare, width)
-            for piece in whole:
-                starts.append(start := start + len(piece))
-            size = cell_len(last)
-        used += size + len(word[0]) - len(bare)
-    return starts
+    text = Text.assemble(*((_safe(text), style) for text, style in spans))
+    return [Strip(row.render(_CONSOLE)) for row in text.wrap(_CONSOLE, width, overflow="fold")]
 
 
 def _safe(text: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from markdown_it.tree import SyntaxTreeNode as Node
 from textual.strip import Strip
 
-from kvchat import printable
+from kvchat.core.terminal import printable
 from kvchat_tui.app.colors import Colors
 from kvchat_tui.app.transcript.code import CodeLines
 from kvchat_tui.app.transcript.lines import BLANK, Span, indented, line, wrapped
@@ -106,6 +106,7 @@ class MarkdownLines:
         return lines
 
     def _table(self, node: Node, width: int) -> list[Strip]:
+        """Rich's Table would wrap every cell anew for each token, which doubles a repaint."""
         # The parser's own cells end at any bar, and it drops those beyond the header's count.
         first, end = node.map or (0, 0)
         header, _, *body = (cells(row.lstrip("> ")) for row in self._rows[first:end])

@@ -32,7 +32,7 @@ class Painter:
         self._inner = width - 2
         self._growing: tuple[str, MarkdownLines | CodeLines] | None = None
 
-    def paint(self, block: blocks.Block, *, unfolded: bool) -> list[Strip]:
+    def paint(self, block: blocks.Entry, *, unfolded: bool) -> list[Strip]:
         if isinstance(block, blocks.Question):
             return [BLANK, *self._question(block, unfolded)]
         if isinstance(block, blocks.Horizon):
@@ -46,7 +46,7 @@ class Painter:
             return indented(self._figures(block), line(("  ", "")))
         return [BLANK, *indented(self._body(block, unfolded), line(("  ", "")))]
 
-    def _body(self, block: blocks.Block, unfolded: bool) -> list[Strip]:
+    def _body(self, block: blocks.Entry, unfolded: bool) -> list[Strip]:
         match block:
             case blocks.Thinking():
                 return self._thinking(block, unfolded)

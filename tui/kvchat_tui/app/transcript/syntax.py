@@ -36,12 +36,12 @@ class _Parser(MarkdownIt):
 
 
 def _emphasis(state: StateInline, silent: bool) -> bool:
-    """Only asterisks round whole words, so `2*3*4`, `src/**/*.py` and `__init__` stay."""
+    """Only asterisks round whole words, so `2*3*4`, `f(*)`, `src/**/*.py` and `__init__` stay."""
     start, known = state.pos, len(state.delimiters)
     if state.src[start] != "*" or not emphasis.tokenize(state, silent):
         return False
     before, after = state.src[max(start - 1, 0) : start], state.src[state.pos : state.pos + 1]
     for delimiter in state.delimiters[known:]:
-        delimiter.open &= not re.match(r"[\w)\]/\\.]", before, re.ASCII) and after not in "./"
+        delimiter.open &= not re.match(r"[\w)\]/\\.]", before, re.ASCII) and after not in "./)]},"
         delimiter.close &= not re.match(r"[\w(/]", after, re.ASCII) and before not in "/\\"
     return True

@@ -16,7 +16,7 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from kvchat_tui.app.colors import THEMES
-from kvchat_tui.app.transcript.blocks import Block, Part, Walkable
+from kvchat_tui.app.transcript.blocks import Entry, Part, Walkable
 from kvchat_tui.app.transcript.lines import BLANK, line
 from kvchat_tui.app.transcript.painter import Painter
 from kvchat_tui.app.transcript.viewport import Viewport
@@ -48,12 +48,12 @@ class Transcript(Widget, can_focus=True):
 
     def __init__(self) -> None:
         super().__init__()
-        self.blocks: Sequence[Block] = ()
+        self.blocks: Sequence[Entry] = ()
         self.viewport = Viewport(lambda index: len(self._lines(index)))
         self._chosen: int | None = None
         self._unfolded: set[str] = set()
         self._painter = Painter(80, THEMES["dark"])
-        self._painted: dict[int, tuple[Block, list[Strip]]] = {}
+        self._painted: dict[int, tuple[Entry, list[Strip]]] = {}
         self._rows: list[Row] = []
         self._streaming = False
 
@@ -62,7 +62,7 @@ class Transcript(Widget, can_focus=True):
         blocks = self.blocks[self._chosen :] if self._chosen is not None else ()
         return blocks[0] if blocks and isinstance(blocks[0], Walkable) else None
 
-    def show(self, blocks: Sequence[Block]) -> None:
+    def show(self, blocks: Sequence[Entry]) -> None:
         self.blocks = blocks
         self._draw()
 

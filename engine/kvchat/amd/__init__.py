@@ -1,0 +1,1 @@
+"""What stands in for AMD's scripts."""

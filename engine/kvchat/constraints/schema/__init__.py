@@ -1,0 +1,1 @@
+"""Reads a JSON Schema, compiles it to a grammar, and validates values against it."""

@@ -1,0 +1,1 @@
+"""Plain values that every other folder uses. Nothing here needs a model."""

@@ -1,0 +1,1 @@
+"""Makes each scenario a test."""

@@ -1,0 +1,1 @@
+"""ONNX Runtime GenAI. No other folder imports it."""

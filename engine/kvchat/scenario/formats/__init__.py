@@ -1,0 +1,1 @@
+"""Reads scenario files: kvchat's own, and other tools' conversations."""
