@@ -1,7 +1,6 @@
 """Lemonade's `from_pretrained`, on kvchat's engine: each call reuses the KV of earlier ones."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
 from datetime import date
 from pathlib import Path
 from queue import SimpleQueue
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kvchat.core.errors import InputError
-from kvchat.core.events import Done, Reply, Text
+from kvchat.core.events import Event, Reply, Text, final_reply
 from kvchat.core.request import Request
 from kvchat.core.settings import Settings
 from kvchat.engine import Engine
@@ -167,12 +166,11 @@ class Model:
         return [prompt + list(reply.completion_ids or ())]
 
     def _stream(self, request: Request, streamer: Any) -> Reply:
-        with closing(self.engine.generate(request)) as events:
-            for event in events:
-                if isinstance(event, Text):
-                    _send(streamer, event.text)
-                elif isinstance(event, Done):
-                    reply = event.reply
+        def show(event: Event) -> None:
+            if isinstance(event, Text):
+                _send(streamer, event.text)
+
+        reply = final_reply(self.engine.generate(request), show)
         self.prompt_tokens, self.reused_tokens = reply.prompt_tokens, reply.reused_tokens
         self.response_tokens = reply.completion_tokens
         self.time_to_first_token = reply.ttft_ms / 1000

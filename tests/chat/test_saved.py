@@ -126,7 +126,7 @@ def test_fuzz_damage_to_a_line_never_costs_another():
 def test_the_config_reads_alike_however_it_was_saved(tmp_path, encoding):
     text = '\r\n{\r\n"System": "Sé breve",\r\n"mcp_servers": {"a": {"command": "x"}}}\r\n'
     (path := tmp_path / "config.json").write_bytes(text.encode(encoding))
-    config = Config.read(path)
+    config = Config.load(path)
     assert (config.system, list(config.mcp_servers)) == ("Sé breve", ["a"])
 
 
@@ -143,4 +143,4 @@ def test_the_config_reads_alike_however_it_was_saved(tmp_path, encoding):
 def test_a_bad_config_names_its_fault(tmp_path, text, cause):
     (path := tmp_path / "config.json").write_text(text, encoding="utf-8")
     with pytest.raises(InputError, match=cause):
-        Config.read(path)
+        Config.load(path)

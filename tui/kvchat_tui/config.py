@@ -3,23 +3,23 @@
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field
 
 from kvchat.core.errors import InputError, suggest
 from kvchat.core.files import home, parse_json, read_text
 from kvchat.core.options import EngineOptions
 from kvchat.core.settings import Settings
-from kvchat.core.validation import describe
+from kvchat.core.validation import Checked, at
 
 
-class Config(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+class Config(Checked):
+    model_config = ConfigDict(extra="forbid")
 
     version: Literal[1] = 1
     model: str | None = None
     precision: str = EngineOptions.precision
     system: str | None = None
-    settings: dict[str, Any] = {}
+    settings: dict[str, Any] = Field(default={})
     tools: bool = False
     """Whether the built-in tools start switched on."""
     mcp_servers: dict[str, dict[str, Any]] = Field(default={}, alias="mcpServers")
@@ -30,7 +30,7 @@ class Config(BaseModel):
         return home("config") / "config.json"
 
     @classmethod
-    def read(cls, path: Path | None = None) -> Self:
+    def load(cls, path: Path | None = None) -> Self:
         """A file that was named must exist. The default one need not."""
         if path is None and not cls.default_path().exists():
             return cls()
@@ -44,12 +44,8 @@ class Config(BaseModel):
             if (name := names.get(key.lower().replace("_", ""))) is None:
                 raise InputError(f"{path}: there is no key '{key}'. {suggest(key, names.values())}")
             known[name] = item
-        try:
-            config = cls.model_validate({k: v for k, v in known.items() if v is not None})
+        with at(path):
+            config = cls.read({key: item for key, item in known.items() if item is not None})
             Settings.merged(config.settings)
             EngineOptions(precision=config.precision)
-        except ValidationError as error:
-            raise InputError(f"{path}: {describe(error, known)}") from None
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from None
         return config

@@ -5,10 +5,11 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from threading import Timer
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
+import kvchat
 from kvchat.cli import flags
 from kvchat.cli.app import choosing, command
 from kvchat.cli.backends import amd_window, open_backend
@@ -17,9 +18,6 @@ from kvchat.cli.console import print_reply, tell, tell_figures
 from kvchat.core.errors import InputError
 from kvchat.core.files import MAX_FILE_BYTES, decode_text, parse_json, read_content, read_json
 from kvchat.core.options import DEFAULT_VISION_MODEL
-
-if TYPE_CHECKING:
-    from kvchat.constraints import Constraint
 
 # The defaults of AMD's vlm_run.py, which hold for a question about an image.
 IMAGE_PROMPT = "Describe this image in detail."
@@ -66,12 +64,9 @@ def ask(
 ) -> None:
     """Answer one prompt. Text on stdin comes before it, or is the prompt."""
     from kvchat.chat.chat import Chat, user_message
-    from kvchat.core.images import Image
-    from kvchat.core.request import Request
-    from kvchat.core.settings import Settings
 
     output = _constraint(schema, regex, choice, grammar)
-    pictures = [Image.open(path, size=image_size) for path in images or ()]
+    pictures = [kvchat.Image.open(path, size=image_size) for path in images or ()]
     text = _gather(question, prompt, raw=raw) or (IMAGE_PROMPT if pictures else "")
     message = user_message(text, files or (), pictures)
     if not message.content.strip():
@@ -97,10 +92,10 @@ def ask(
             "max_tokens": _IMAGE_REPLY_TOKENS if pictures else None,
             "window": amd_window(backend.info, max_length, IMAGE_WINDOW if pictures else None),
         }
-        settings = Settings.merged(defaults, choices.settings)
+        settings = kvchat.Settings.merged(defaults, choices.settings)
         if raw:
             events = backend.generate(
-                Request(raw=message.content, settings=settings, output=output)
+                kvchat.Request(raw=message.content, settings=settings, output=output)
             )
         else:
             events = Chat(backend, system, settings=settings).stream(message, output=output)
@@ -125,7 +120,7 @@ def _gather(*prompts: str | None, raw: bool) -> str:
 
 def _constraint(
     schema: str | None, regex: str | None, choice: list[str] | None, grammar: Path | None
-) -> "Constraint | None":
+) -> "kvchat.Constraint | None":
     from kvchat.constraints import OutputSpec
 
     given = OutputSpec.among(

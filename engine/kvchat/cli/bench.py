@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+import kvchat
 from kvchat.cli import flags
 from kvchat.cli.app import choosing, command
 from kvchat.cli.backends import open_engine
@@ -17,7 +18,6 @@ from kvchat.core.files import read_content
 
 if TYPE_CHECKING:
     from kvchat.bench.passes import Plan
-    from kvchat.engine import Engine
 
 _GenerationLength = Annotated[
     int | None,
@@ -88,7 +88,6 @@ def bench(
 ) -> None:
     """Measure prefill and decode speed, with no template, no drafts and no early end."""
     from kvchat.bench.passes import Plan, filler_prompt
-    from kvchat.core.settings import Settings
 
     if sum(given is not None for given in (lengths or None, prompt, prompt_file)) > 1:
         raise InputError("Give only one of --prompt_length, --prompt and --prompt_file.")
@@ -100,7 +99,7 @@ def bench(
 
     with open_engine(model, **choices.options_over(disk_cache=0)) as engine:
         tell(engine.info)
-        settings = Settings.merged(choices.settings)
+        settings = kvchat.Settings.merged(choices.settings)
         window = settings.window or (engine.info.window if max_length == -1 else max_length)
         length = settings.max_tokens or Plan.generation_length
         plan = Plan(batch_size, length, repetitions, warmup, window, reuse_generator, settings)
@@ -121,7 +120,7 @@ def _lengths(given: list[str]) -> list[int]:
 
 
 def _measure(
-    engine: "Engine",
+    engine: "kvchat.Engine",
     plan: "Plan",
     prompts: list[list[int]],
     output: Path | None,

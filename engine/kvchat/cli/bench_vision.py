@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+import kvchat
 from kvchat.cli import flags
 from kvchat.cli.app import choosing, command
 from kvchat.cli.ask import IMAGE_PROMPT, IMAGE_WINDOW
@@ -67,8 +68,6 @@ def bench_vision(
     By default a reply has at most 100 tokens.
     """
     from kvchat.bench.vision import VisionBenchmark, VisionPlan, heading, row
-    from kvchat.core.images import Image
-    from kvchat.core.settings import Settings
 
     sweep = _sizes([*(sizes or ()), *(more_sizes or ())]) if sizes or more_sizes or folder else []
     if sweep and (output or image_size):
@@ -78,7 +77,7 @@ def bench_vision(
         check_outputs({"a benchmark's summary": folder / _SUMMARY}, [image])
     else:
         check_outputs({"a benchmark's figures": output}, [image])
-    Image.open(image, size=image_size)  # A bad file fails before the model loads.
+    kvchat.Image.open(image, size=image_size)  # A bad file fails before the model loads.
 
     with open_engine(model or DEFAULT_VISION_MODEL, **choices.options_over(disk_cache=0)) as engine:
         defaults = {
@@ -86,7 +85,7 @@ def bench_vision(
             "window": amd_window(engine.info, max_length, IMAGE_WINDOW),
         }
         plan = VisionPlan(
-            image, prompt, iterations, warmup, Settings.merged(defaults, choices.settings)
+            image, prompt, iterations, warmup, kvchat.Settings.merged(defaults, choices.settings)
         )
         benchmark = VisionBenchmark(engine, plan, tell if verbose else lambda text: None)
         if show_prompt:

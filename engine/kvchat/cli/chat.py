@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
+import kvchat
 from kvchat.cli import flags
 from kvchat.cli.app import choosing, command
 from kvchat.cli.backends import open_backend
@@ -14,7 +15,6 @@ from kvchat.core.errors import InputError
 from kvchat.core.options import DEFAULT_MODEL, EngineOptions
 
 if TYPE_CHECKING:
-    from kvchat.core.backend import Backend
     from kvchat.core.events import OnProgress
 
 
@@ -46,7 +46,7 @@ def chat(
     from kvchat_tui.config import Config
     from kvchat_tui.session import Launch
 
-    config = Config.read(config_file)
+    config = Config.load(config_file)
     options = choices.options_over(precision=config.precision)
     snapshots = EngineOptions.of(options).cache_folder
 
@@ -82,9 +82,8 @@ def chat(
 
 def _open(
     model: str | None, endpoint: str | None, on_progress: "OnProgress", options: dict[str, Any]
-) -> "Backend":
+) -> "kvchat.Backend":
     if endpoint:
         return open_backend(model, endpoint)
-    from kvchat.worker import Worker
 
-    return Worker(model or DEFAULT_MODEL, on_progress=on_progress, **options)
+    return kvchat.Worker(model or DEFAULT_MODEL, on_progress=on_progress, **options)

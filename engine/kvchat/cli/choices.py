@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import kvchat
 from kvchat.cli.console import tell
 from kvchat.core.errors import InputError, suggest
 from kvchat.core.options import OPTION_NAMES, EngineOptions
@@ -18,9 +19,7 @@ class Choices:
 
     def overrides(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
         """The settings to lay over a file's, in which those that were reset have their defaults."""
-        from kvchat.core.settings import Settings
-
-        usual = {**Settings().model_dump(), **defaults}
+        usual = {**kvchat.Settings().model_dump(), **defaults}
         return {name: usual[name] for name in usual.keys() & self.reset} | self.settings
 
     def options_over(self, **defaults: Any) -> dict[str, Any]:
@@ -37,14 +36,12 @@ class Choices:
 
 def known_names() -> list[str]:
     """All that --set takes."""
-    from kvchat.core.settings import Settings
-
-    return [*Settings.model_fields, *OPTION_NAMES]
+    return [*kvchat.Settings.model_fields, *OPTION_NAMES]
 
 
 def choose(sets: list[str] | None, *, endpoint: str | None = None, **flags: Any) -> Choices:
     """A flag that is None wasn't given. A pair overrides the flags and the pairs before it."""
-    from kvchat.core.settings import Settings, parse_setting
+    from kvchat.core.settings import parse_setting
 
     given = {name: value for name, value in flags.items() if value is not None}
     given |= map(parse_setting, sets or ())
@@ -57,4 +54,4 @@ def choose(sets: list[str] | None, *, endpoint: str | None = None, **flags: Any)
     EngineOptions.of(options)
     if endpoint and options:
         tell(f"note: with --endpoint, these have no effect: {', '.join(options)}.")
-    return Choices(Settings.merged(settings).given(), options, reset)
+    return Choices(kvchat.Settings.merged(settings).given(), options, reset)

@@ -7,12 +7,13 @@ from contextlib import closing, contextmanager
 from time import monotonic
 from typing import TYPE_CHECKING
 
+import kvchat
 from kvchat.core.terminal import printable
 
 if TYPE_CHECKING:
     import rich.progress
 
-    from kvchat.core.events import Event, Progress, Reply
+    Events = Generator[kvchat.Event, None, None]
 
 
 def tell(text: object, end: str = "\n") -> None:
@@ -35,24 +36,26 @@ class NoteHandler(logging.Handler):
 
 
 def print_reply(
-    events: "Generator[Event, None, None]", *, thinking: bool, whole: bool = False, label: str = ""
-) -> "Reply":
+    events: "Events",
+    *,
+    thinking: bool,
+    whole: bool = False,
+    label: str = "",
+) -> "kvchat.Reply":
     """With `whole`, nothing is printed until the value is known to be valid."""
-    from kvchat.core.events import Done, Progress, Reasoning, Text
-
     shown = printable if sys.stdout.isatty() else str
     with closing(events), progress_bar() as bar:
         for event in events:
-            if isinstance(event, Progress):
+            if isinstance(event, kvchat.Progress):
                 bar.show(event)
                 continue
             bar.clear()
-            if isinstance(event, Text) and not whole:
+            if isinstance(event, kvchat.Text) and not whole:
                 print(label + shown(event.text), end="", flush=True)
                 label = ""
-            elif isinstance(event, Reasoning) and thinking:
+            elif isinstance(event, kvchat.Reasoning) and thinking:
                 tell(event.text, end="")
-            elif isinstance(event, Done):
+            elif isinstance(event, kvchat.Done):
                 reply = event.reply
     print(label + (shown(reply.text) if whole else ""), flush=True)
     for note in reply.notes:
@@ -60,7 +63,7 @@ def print_reply(
     return reply
 
 
-def tell_figures(reply: "Reply") -> None:
+def tell_figures(reply: "kvchat.Reply") -> None:
     tell(
         f"{reply.prompt_tokens} prompt tokens ({reply.reused_tokens} reused), "
         f"{reply.completion_tokens} generated in {reply.passes} passes; "
@@ -78,7 +81,7 @@ class ProgressBar:
         self._stage = ""
         self._since = 0.0
 
-    def show(self, progress: "Progress") -> None:
+    def show(self, progress: "kvchat.Progress") -> None:
         slow = progress.stage in ("download", "convert")
         if progress.stage != self._stage:
             self.clear()
@@ -106,7 +109,7 @@ def progress_bar() -> Iterator[ProgressBar]:
         bar.clear()
 
 
-def _start_display(step: "Progress") -> "rich.progress.Progress":
+def _start_display(step: "kvchat.Progress") -> "rich.progress.Progress":
     from rich import progress
     from rich.console import Console
 

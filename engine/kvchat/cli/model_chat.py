@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
+import kvchat
 from kvchat.cli import flags
 from kvchat.cli.app import choosing, command
 from kvchat.cli.backends import amd_window, open_engine
@@ -108,8 +109,6 @@ def model_chat(
 ) -> None:
     """Chat as AMD's model_chat.py does. With no file it is interactive, until quit()."""
     from kvchat.amd.model_chat import Limits, fit, read_guidance, read_prompts, timing_line
-    from kvchat.chat.chat import Chat
-    from kvchat.core.settings import Settings
     from kvchat.models.ryzenai import PLAIN_WINDOW
 
     if prompt_length and not prompt_file:
@@ -122,13 +121,13 @@ def model_chat(
     private = {} if prompts or "cache_folder" in choices.options else {"disk_cache": 0}
     with open_engine(model, **choices.options_over(long_context=long, **private)) as engine:
         defaults = {"window": amd_window(engine.info, max_length, PLAIN_WINDOW)}
-        settings = Settings.merged(defaults, choices.settings)
+        settings = kvchat.Settings.merged(defaults, choices.settings)
         heat = engine.runtime.profile.temperature(do_sample or None, settings.temperature)
         settings = settings.updated(temperature=heat)
         if verbose:
             tell(engine.info)
             tell(f"Settings: {settings.model_dump(exclude_defaults=True)}")
-        chat = Chat(engine, "\n\n".join(filter(None, [system, tools])), settings=settings)
+        chat = kvchat.Chat(engine, "\n\n".join(filter(None, [system, tools])), settings=settings)
         failed = False
         for prompt in prompts or _typed():
             try:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
+import kvchat
 from kvchat.cli import flags
 from kvchat.cli.app import choosing, command
 from kvchat.cli.backends import open_backend
@@ -18,7 +19,6 @@ from kvchat.core.errors import InputError, KvchatError
 from kvchat.core.files import write_text
 
 if TYPE_CHECKING:
-    from kvchat.core.backend import Backend
     from kvchat.core.events import OnProgress
     from kvchat.scenario.record import Record
     from kvchat.scenario.runner import Runner
@@ -147,7 +147,7 @@ def open_runner(
     if "cache_folder" in choices.options:
         raise InputError("cache_folder can't be set here: each scenario has a cache of its own.")
 
-    def open_model(name: str | None, folder: Path) -> "Backend":
+    def open_model(name: str | None, folder: Path) -> "kvchat.Backend":
         backend = open_backend(name, endpoint, cache_folder=folder, **choices.options)
         if verbose:
             tell(backend.info)

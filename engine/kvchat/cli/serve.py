@@ -2,20 +2,17 @@
 
 import socket
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
+import kvchat
 from kvchat.cli import flags
 from kvchat.cli.app import choosing, command
 from kvchat.cli.choices import Choices
 from kvchat.cli.console import progress_bar, tell
 from kvchat.core.errors import InputError, missing_extra
 from kvchat.core.options import DEFAULT_MODEL
-
-if TYPE_CHECKING:
-    from kvchat.core.settings import Settings
-    from kvchat.worker import Worker
 
 
 @command("kvchat serve -m HuggingFaceTB/SmolLM2-360M-Instruct --port 8000")
@@ -52,7 +49,6 @@ def serve(
         from kvchat.server.listening import is_public, listen, url_of, web_server
     except ImportError:
         raise missing_extra("server", "kvchat serve") from None
-    from kvchat.core.settings import Settings
     from kvchat.protocol.openai import check_key
     from kvchat.server.policy import Policy
 
@@ -69,7 +65,7 @@ def serve(
             public=public,
             aliases=(model or "", *(alias or ())),
             queue=queue,
-            settings=Settings.merged(choices.settings),
+            settings=kvchat.Settings.merged(choices.settings),
         )
         with _start_worker(model, choices.options) as backend:
             _try_out(backend, policy.settings)
@@ -80,17 +76,14 @@ def serve(
                 server.run([listener])
 
 
-def _start_worker(model: str | None, options: dict[str, Any]) -> "Worker":
-    from kvchat.worker import Worker
-
+def _start_worker(model: str | None, options: dict[str, Any]) -> "kvchat.Worker":
     with progress_bar() as bar:
-        return Worker(model or DEFAULT_MODEL, on_progress=bar.show, **options)
+        return kvchat.Worker(model or DEFAULT_MODEL, on_progress=bar.show, **options)
 
 
-def _try_out(worker: "Worker", settings: "Settings") -> None:
+def _try_out(worker: "kvchat.Worker", settings: "kvchat.Settings") -> None:
     """A setting that the model can't meet then fails here, and not for every client."""
     from kvchat.core.events import final_reply
-    from kvchat.core.request import Request
 
     brief = settings.updated(max_tokens=1, min_tokens=0, cache=False)
-    final_reply(worker.generate(Request(raw="Hi", settings=brief)))
+    final_reply(worker.generate(kvchat.Request(raw="Hi", settings=brief)))

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Generator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, Self, runtime_checkable
 
 from kvchat.core.events import Event
 from kvchat.core.request import Request
@@ -58,3 +58,26 @@ class Backend(Protocol):
         """
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class LocalBackend(Protocol):
+    """An Engine or a Worker, whose cache is ours to control, as a server's is not."""
+
+    def cache_state(self) -> CacheState: ...
+
+    def clear_cache(self, chat_id: str | None = None) -> None: ...
+
+    def reopen_cache(self, folder: str | Path | None = None) -> None: ...
+
+
+class Closing(Protocol):
+    """Makes a context manager of a class that has `close`."""
+
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,6 +1,7 @@
 """What a reply reports as it is made. The last event of a stream is always Done."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -182,7 +183,12 @@ Event = Progress | Started | Text | Reasoning | ToolStarted | ToolFinished | Don
 OnProgress = Callable[[Progress], None]
 
 
-def final_reply(events: Iterable[Event]) -> Reply:
+def final_reply(
+    events: Generator[Event, None, None], on_event: Callable[[Event], None] = lambda event: None
+) -> Reply:
     """Run a stream to its end."""
-    (reply,) = [event.reply for event in events if isinstance(event, Done)]
-    return reply
+    with closing(events):
+        for event in events:
+            on_event(event)
+    assert isinstance(event, Done)
+    return event.reply

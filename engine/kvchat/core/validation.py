@@ -31,7 +31,7 @@ class Checked(BaseModel):
         try:
             return cls.model_validate(value)
         except ValidationError as error:
-            raise InputError(describe(error, value, place)) from None
+            raise InputError(_describe(error, value, place)) from None
 
 
 class Strict(Checked):
@@ -71,7 +71,7 @@ def at(place: object) -> Iterator[None]:
         raise InputError(f"{place}: {error}") from None
 
 
-def describe(error: ValidationError, value: Any, within: str = "") -> str:
+def _describe(error: ValidationError, value: Any, within: str = "") -> str:
     """The first fault. Of the forms that a value may take, the one that got furthest speaks."""
     faults = [(within + _place(fault, value), fault) for fault in error.errors()]
     nearby = [(place, fault) for place, fault in faults if place.startswith(faults[0][0])]

@@ -4,9 +4,9 @@ import threading
 from collections.abc import Generator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from kvchat.core.backend import CacheState
+from kvchat.core.backend import CacheState, Closing
 from kvchat.core.errors import InputError
 from kvchat.core.events import Event, OnProgress
 from kvchat.core.options import DEFAULT_MODEL, EngineOptions
@@ -18,7 +18,7 @@ from kvchat.prompt.template import Template
 from kvchat.runtime.base import Runtime
 
 
-class Engine:
+class Engine(Closing):
     """Threads may share it. Their requests take turns, pass by pass."""
 
     def __init__(
@@ -85,9 +85,3 @@ class Engine:
             self.scheduler.close()
             self.model.cache.close()
             self._loaded = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

@@ -59,7 +59,7 @@ def download(
         names = [path.removeprefix(prefix) for path in sizes if path.startswith(prefix)]
         subfolder = _model_subfolder(names, hub_id)
         check(subfolder + GENAI_CONFIG in names)
-        fetch = partial(hub.hf_hub_download, repo, tqdm_class=_meter(on_progress))
+        fetch = partial(hub.hf_hub_download, repo, tqdm_class=_progress_class(on_progress))
         for file in _needed(names, subfolder):
             fetched = Path(fetch(prefix + file))
             # The hub's client trusts whatever its cache holds.
@@ -130,10 +130,10 @@ def _is_whole(file: Path) -> bool:
     return True
 
 
-def _meter(on_progress: OnProgress) -> Any:
+def _progress_class(on_progress: OnProgress) -> Any:
     from tqdm import tqdm
 
-    class TokenCounter(tqdm):  # type: ignore[misc]
+    class DownloadProgress(tqdm):  # type: ignore[misc]
         def __init__(self, *args: Any, **options: Any) -> None:
             options.pop("name", None)
             super().__init__(*args, **options | {"file": io.StringIO(), "disable": False})
@@ -141,7 +141,7 @@ def _meter(on_progress: OnProgress) -> Any:
         def display(self, *_: Any, **__: Any) -> None:
             on_progress(Progress("download", int(self.n), int(self.total or 0)))
 
-    return TokenCounter
+    return DownloadProgress
 
 
 def _explain(error: BaseException) -> str:

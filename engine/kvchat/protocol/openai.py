@@ -176,7 +176,9 @@ class ChatBody(Lenient):
     @classmethod
     def _limit_tools(cls, tools: Any) -> Any:
         if isinstance(tools, list) and len(tools) > MAX_TOOLS:
-            raise ValueError(f"There are {len(tools):,}, more than the limit of {MAX_TOOLS:,}.")
+            raise ValueError(
+                f"There are {len(tools):,} tools, more than the limit of {MAX_TOOLS:,}."
+            )
         return tools
 
     def conversation(self, *, images: bool = True) -> list[Message]:

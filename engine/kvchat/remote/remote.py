@@ -3,9 +3,8 @@
 import threading
 from collections.abc import Generator
 from contextlib import closing
-from typing import Self
 
-from kvchat.core.backend import ModelInfo
+from kvchat.core.backend import Closing, ModelInfo
 from kvchat.core.errors import InputError, SetupError, TurnError, missing_extra
 from kvchat.core.events import Done, Event
 from kvchat.core.request import Request
@@ -16,7 +15,7 @@ from kvchat.remote.stream_reader import StreamReader
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
 
-class Remote:
+class Remote(Closing):
     """A model on a server. Threads may share it, and their requests run side by side."""
 
     def __init__(self, url: str, model: str | None = None, api_key: str | None = None) -> None:
@@ -58,22 +57,16 @@ class Remote:
         except UnicodeEncodeError:
             raise InputError("The prompt holds half of a surrogate pair.") from None
         except (AttributeError, TypeError, ValueError) as error:
-            raise TurnError(f"{self.info.device} didn't reader in OpenAI's format.") from error
+            raise TurnError(f"{self.info.device} didn't answer in OpenAI's format.") from error
         yield Done(reply)
 
     def close(self) -> None:
         self._closed = True
         self._endpoint.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
 
 def _choose(models: list[Json], wanted: str | None, url: str) -> Json:
-    """The listing of the model that will reader."""
+    """The listing of the model that will answer."""
     for listing in models:
         if listing["id"] == wanted:
             return listing

@@ -6,24 +6,14 @@ import threading
 from collections.abc import Callable, Generator
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
-from typing import Protocol, runtime_checkable
 
-from kvchat.core.backend import Backend, ModelInfo
+from kvchat.core.backend import Backend, LocalBackend, ModelInfo
 from kvchat.core.errors import KvchatError
 from kvchat.core.events import Event
 from kvchat.core.request import Request
 
 OpenBackend = Callable[[str | None, Path], Backend]
 """Takes the model that a scenario names, if any, and the folder for its snapshots."""
-
-
-@runtime_checkable
-class _Local(Protocol):
-    """A backend whose cache is ours to control, as a server's is not."""
-
-    def clear_cache(self) -> None: ...
-
-    def reopen_cache(self, folder: Path | None = None) -> None: ...
 
 
 class ScenarioBackend:
@@ -57,12 +47,12 @@ class ScenarioBackend:
     def generate(
         self, request: Request, cancel: threading.Event | None = None
     ) -> Generator[Event, None, None]:
-        """Chats hold the backend and not its backend, so that a restart can free the old one."""
+        """Chats hold this object and not the engine, so that a restart can free the old engine."""
         return self.backend.generate(request, cancel)
 
     @property
     def is_local(self) -> bool:
-        return isinstance(self.backend, _Local)
+        return isinstance(self.backend, LocalBackend)
 
     def begin(self, model: str | None) -> None:
         """Have the model ready, with an empty cache."""
@@ -70,29 +60,23 @@ class ScenarioBackend:
             self._unload()
         used, self._folder = self._folder, Path(mkdtemp(dir=self._root.name))
         self._model = model
-        if isinstance(self.backend, _Local):
+        if isinstance(self.backend, LocalBackend):
             self.backend.reopen_cache(self._folder)
         shutil.rmtree(used, ignore_errors=True)
 
-    def clear_cache(self) -> bool:
-        """Whether it could be done."""
-        if not isinstance(self.backend, _Local):
-            return False
-        self.backend.clear_cache()
-        return True
-
-    def restart(self) -> bool:
-        """Whether it could be done."""
-        if not isinstance(self.backend, _Local):
-            return False
-        if self._open is None:
+    def clear_cache(self, *, restart: bool) -> None:
+        """A restart loses only what isn't on disk. Both need a local backend."""
+        assert isinstance(self.backend, LocalBackend)
+        if not restart:
+            self.backend.clear_cache()
+        elif self._open is None:
             self.backend.reopen_cache(self._folder)
-        self._unload()
-        return True
+        else:
+            self._unload()
 
     def close(self) -> None:
         self._unload()
-        if isinstance(self._backend, _Local):
+        if isinstance(self._backend, LocalBackend):
             self._backend.reopen_cache()
         self._root.cleanup()
 

@@ -6,7 +6,14 @@ from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Self
 
 import regex
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    create_model,
+    model_validator,
+)
 
 from kvchat.core.events import CacheKind
 from kvchat.core.validation import Strict
@@ -71,7 +78,15 @@ Figure = float | Range | None
 Words = str | Containing | None
 
 
-class Expect(Strict):
+# Each number of a record can be expected, under its own name.
+_NUMBERS: dict[str, Any] = {
+    name: (Figure, None)
+    for name, field in Record.model_fields.items()
+    if field.annotation in (NonNegativeInt | None, NonNegativeFloat | None)
+}
+
+
+class Expect(create_model("Numbers", __base__=Strict, **_NUMBERS)):  # type: ignore[misc]
     """Every expectation that is given has to hold."""
 
     contains: Phrases | None = Field(default=None, description="The reply has each of these.")
@@ -100,18 +115,7 @@ class Expect(Strict):
     finish: Ending | list[Ending] | None = None
     cache: CacheKind | list[CacheKind] | None = None
     cache_reason: Words = None
-    prompt_tokens: Figure = None
-    reused_tokens: Figure = None
-    prefilled_tokens: Figure = None
-    reused_ratio: Figure = None
-    completion_tokens: Figure = None
-    passes: Figure = None
     exact: bool | None = None
-    dropped_turns: Figure = None
-    dropped_rounds: Figure = None
-    clipped_results: Figure = None
-    ttft_ms: Figure = None
-    total_ms: Figure = None
     prompt_ids: list[int] | None = None
     completion_ids: list[int] | None = None
 

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegative
 
 from kvchat.core.errors import KvchatError
 from kvchat.core.events import CacheKind, ClosedPaths, Finish, Reply, Verification, notes_on
+from kvchat.core.validation import Checked
 
 Ending = Literal[Finish, "error"]
 _TRACE = {"prompt_ids", "completion_ids"}
@@ -19,10 +20,10 @@ class CallRecord(BaseModel):
     result: str | None
 
 
-class Record(BaseModel):
+class Record(Checked):
     """A figure is None where the turn failed, or where a server doesn't report it."""
 
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(allow_inf_nan=False)
 
     version: Literal[1] = 1
     scenario: str
@@ -35,7 +36,7 @@ class Record(BaseModel):
     reasoning: str = ""
     value: Any = None
     finish: Ending
-    closed_paths: ClosedPaths = {}
+    closed_paths: ClosedPaths = Field(default={})
     error: str | None = None
     failures: tuple[str, ...] = ()
     tool_calls: tuple[CallRecord, ...] = ()

@@ -4,11 +4,10 @@ from pathlib import Path
 from typing import TextIO
 
 import jsonlines
-from pydantic import ValidationError
 
 from kvchat.core.errors import InputError
 from kvchat.core.files import writing
-from kvchat.core.validation import describe
+from kvchat.core.validation import at
 from kvchat.scenario.formats.documents import kind_of, read_entries
 from kvchat.scenario.record import Record
 
@@ -43,10 +42,8 @@ def read_results(path: Path) -> list[Record]:
         if (version := entry.get("version", 1)) != 1:
             raise InputError(f"{place} is of version {version!r:.20}. This kvchat reads version 1.")
         unmarked = {"passed": not (entry.get("error") or entry.get("failures"))}
-        try:
-            records.append(Record.model_validate(unmarked | entry).untraced())
-        except ValidationError as error:
-            raise InputError(f"{place}: {describe(error, entry)}") from None
+        with at(place):
+            records.append(Record.read(unmarked | entry).untraced())
     if not records:
         raise InputError(f"{path} holds no results.")
     return records

@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Generator, Mapping
-from contextlib import closing
+from dataclasses import KW_ONLY, dataclass, field
 from datetime import date
-from typing import Any, Self
+from typing import Any
 
 from kvchat.chat.chat import Chat
-from kvchat.core.backend import Backend
+from kvchat.core.backend import Backend, Closing
 from kvchat.core.errors import KvchatError, TurnError
-from kvchat.core.events import Done, Event, OnProgress, Progress, Reply
+from kvchat.core.events import Event, OnProgress, Progress, Reply, final_reply
 from kvchat.scenario.backends import OpenBackend, ScenarioBackend
 from kvchat.scenario.record import Record
 from kvchat.scenario.script import CacheStep, ForkStep, GivenStep, RewindStep, Scenario, TurnStep
@@ -19,30 +19,23 @@ from kvchat.tools.tool import Tool
 DEFAULTS: Mapping[str, Any] = {"max_tokens": 512, "temperature": 0, "exact": True}
 
 
-class Runner:
-    def __init__(
-        self,
-        source: Backend | OpenBackend,
-        *,
-        model: str | None = None,
-        settings: Mapping[str, Any] | None = None,
-        trace: bool = False,
-        allow_code: bool = False,
-        allow_files: bool = False,
-        approve_tools: bool = False,
-        on_progress: OnProgress = lambda progress: None,
-        on_note: Callable[[str], None] = lambda note: None,
-    ) -> None:
-        """`model` and `settings` override what any scenario or turn says."""
-        self.backend = ScenarioBackend(source)
-        self.model = model
-        self.settings = dict(settings or {})
-        self.trace = trace
-        self.allow_code = allow_code
-        self.allow_files = allow_files
-        self.approve_tools = approve_tools
-        self.on_progress = on_progress
-        self.on_note = on_note
+@dataclass
+class Runner(Closing):
+    """`model` and `settings` override what any scenario or turn says."""
+
+    source: Backend | OpenBackend
+    _: KW_ONLY
+    model: str | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    trace: bool = False
+    allow_code: bool = False
+    allow_files: bool = False
+    approve_tools: bool = False
+    on_progress: OnProgress = lambda progress: None
+    on_note: Callable[[str], None] = lambda note: None
+
+    def __post_init__(self) -> None:
+        self.backend = ScenarioBackend(self.source)
 
     def play(self, scenario: Scenario) -> Generator[Record, None, None]:
         """A turn that fails gives a record, and the scenario goes on.
@@ -57,12 +50,6 @@ class Runner:
 
     def close(self) -> None:
         self.backend.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 class _Play:
@@ -99,9 +86,10 @@ class _Play:
                 case ForkStep():
                     self._chats[step.name] = self._chat(step.chat).fork()
                     self._starts[step.name] = list(self._starts[step.chat])
+                case CacheStep(name) if backend.is_local:
+                    backend.clear_cache(restart=name == "restart")
                 case CacheStep(name):
-                    if not (backend.restart() if name == "restart" else backend.clear_cache()):
-                        self._not_done.append(f"{name}: can't be done to a server's cache")
+                    self._not_done.append(f"{name}: can't be done to a server's cache")
 
     def _turn(self, turn: TurnStep) -> Generator[Record, None, None]:
         chat, starts = self._chat(turn.chat), self._starts[turn.chat]
@@ -116,7 +104,7 @@ class _Play:
             "user": turn.user,
         }
         try:
-            reply = self._read(self._stream(chat, turn, settings))
+            reply = final_reply(self._stream(chat, turn, settings), self._show)
         except KvchatError as error:
             fatal = not (isinstance(error, TurnError) or turn.expect.wants_error)
             record = Record.of_failure(error, fatal=fatal, **identity)
@@ -155,14 +143,9 @@ class _Play:
             return chat.stream_retry(rounds=rounds, **options)
         return chat.stream(question, rounds=rounds, **options)
 
-    def _read(self, events: Generator[Event, None, None]) -> Reply:
-        with closing(events):
-            for event in events:
-                if isinstance(event, Progress):
-                    self._runner.on_progress(event)
-                elif isinstance(event, Done):
-                    reply = event.reply
-        return reply
+    def _show(self, event: Event) -> None:
+        if isinstance(event, Progress):
+            self._runner.on_progress(event)
 
     def _judged(self, turn: TurnStep, record: Record, *faults: str) -> Record:
         failures = (*self._not_done, *faults, *turn.expect.failures(record, self._earlier))

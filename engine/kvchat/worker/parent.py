@@ -5,9 +5,9 @@ from collections.abc import Generator
 from contextlib import closing, suppress
 from pathlib import Path
 from threading import RLock
-from typing import Any, Literal, Self, cast
+from typing import Any, Literal, cast
 
-from kvchat.core.backend import CacheState, ModelInfo
+from kvchat.core.backend import CacheState, Closing, ModelInfo
 from kvchat.core.errors import InputError
 from kvchat.core.events import Event, OnProgress
 from kvchat.core.options import DEFAULT_MODEL
@@ -15,7 +15,7 @@ from kvchat.core.request import Request
 from kvchat.worker.process import Process, WorkerError
 
 
-class Worker:
+class Worker(Closing):
     """An Engine in a child process. Threads may share it.
 
     If the child dies or gets stuck, its requests raise WorkerError and the next starts a new one.
@@ -84,12 +84,6 @@ class Worker:
                     self._finish(self._process.call("close"))
         finally:
             self._process.end()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _living(self) -> Process:
         with self._starting:

@@ -6,8 +6,7 @@ the child, an empty frame with ticket 0 says that it isn't stuck.
 """
 
 import struct
-from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 GREETING = b"kvchat worker 2\n"
 """The child's first words, which set the frames apart from whatever Python printed at start."""
@@ -18,18 +17,15 @@ LONGEST_STEP_SECONDS = 300
 _HEADER = struct.Struct("<QQ")
 
 
-@dataclass(frozen=True)
-class Item:
+class Item(NamedTuple):
     value: Any
 
 
-@dataclass(frozen=True)
-class Result:
+class Result(NamedTuple):
     value: Any
 
 
-@dataclass(frozen=True)
-class Failure:
+class Failure(NamedTuple):
     error: Exception
 
 

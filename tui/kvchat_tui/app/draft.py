@@ -31,13 +31,13 @@ class DraftReader:
     """Reads files and builds a tokenizer, so it is called off the app's thread."""
 
     def __init__(self) -> None:
-        self._meter = TokenCounter()
+        self._counter = TokenCounter()
         self._alone = Lock()
 
     def read(self, text: str, tokenizer_file: Path | None, colors: Colors) -> Draft:
         with self._alone:
-            if tokenizer_file != self._meter.tokenizer_file:
-                self._meter = TokenCounter(tokenizer_file)
+            if tokenizer_file != self._counter.tokenizer_file:
+                self._counter = TokenCounter(tokenizer_file)
             if not text or commands.split(text) or text == "/":
                 return Draft()
             texts, cards = [text], []
@@ -47,7 +47,7 @@ class DraftReader:
                     cards.append(self._card(mention, texts, colors))
                 except (InputError, OSError) as error:
                     cards.append([line((str(error), colors.error))])
-            count = self._meter.count("\n\n".join(texts))
+            count = self._counter.count("\n\n".join(texts))
             # Images aren't counted, nor are the files beyond those shown.
             whole = len(texts) == 1 + len(attached)
             return Draft(replace(count, exact=count.exact and whole), _side_by_side(cards))
@@ -59,7 +59,7 @@ class DraftReader:
             caption = line(name, (f" {content.width}×{content.height}", colors.muted))
             return [*picture_lines(content, 20, _PREVIEW_ROWS), caption]
         texts.append(content)
-        return [line(name, (f" {self._meter.count(content)} tokens", colors.muted))]
+        return [line(name, (f" {self._counter.count(content)} tokens", colors.muted))]
 
 
 @lru_cache(maxsize=_PREVIEWED)

@@ -23,12 +23,13 @@ from kvchat import (
 )
 from kvchat.chat.conversation import Conversation, Setup
 from kvchat.chat.turn import Pending
+from kvchat.core.backend import LocalBackend
 from kvchat.core.terminal import unambiguous
 from kvchat_tui.session import figures
 from kvchat_tui.session.attachments import question_from
 from kvchat_tui.session.front import Front, FrontHandler
 from kvchat_tui.session.launch import Launch
-from kvchat_tui.session.slot import Caching, ModelSlot
+from kvchat_tui.session.slot import ModelSlot
 from kvchat_tui.session.toolbox import Toolbox
 
 
@@ -228,7 +229,7 @@ class Session:
                 self.front.warn(str(error))
 
     def _erase(self, chat_id: str, *, only_snapshots: bool = False) -> None:
-        if isinstance(backend := self.slot.backend, Caching) and not self.slot.dead:
+        if isinstance(backend := self.slot.backend, LocalBackend) and not self.slot.dead:
             backend.clear_cache(chat_id)
         (self.store.delete_snapshots if only_snapshots else self.store.delete)(chat_id)
 
@@ -255,6 +256,6 @@ class Session:
             self._unsaved = True
 
     def _look_at_cache(self) -> None:
-        if isinstance(backend := self.slot.backend, Caching) and not self.slot.dead:
+        if isinstance(backend := self.slot.backend, LocalBackend) and not self.slot.dead:
             with suppress(WorkerError):
                 self.cache = backend.cache_state()

@@ -4,11 +4,9 @@ import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, wait
 from threading import Lock, Thread
-from typing import Protocol, runtime_checkable
 
 from kvchat import (
     Backend,
-    CacheState,
     Done,
     Event,
     KvchatError,
@@ -20,15 +18,6 @@ from kvchat import (
     Worker,
 )
 from kvchat.core.events import OnProgress
-
-
-@runtime_checkable
-class Caching(Protocol):
-    """An Engine or a Worker, but not a Remote."""
-
-    def cache_state(self) -> CacheState: ...
-
-    def clear_cache(self, chat_id: str | None = None) -> None: ...
 
 
 class ModelSlot:

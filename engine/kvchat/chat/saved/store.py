@@ -78,7 +78,7 @@ def _list(nanoseconds: int, _size: int, path: Path) -> ChatSummary:
     changed = datetime.fromtimestamp(nanoseconds / 1e9)
     try:
         chat = read(path).conversation
-    except InputError:  # ChatSummary all the same, so that opening it can say what is wrong.
+    except InputError:  # Listed all the same, so that opening it can say what is wrong.
         return ChatSummary(path.stem, "Unreadable chat", 0, changed)
     said = (text for turn in chat.turns for text in (turn.typed, turn.answer))
     text = "\n".join([chat.title, *said]).casefold()

@@ -161,7 +161,7 @@ class _Reader:
         history = self._history(chat)
         # A retry stands in for the turn that it repeats, and shares its question.
         if depth >= len(history) or history[depth].messages[0] is not turn.messages[0]:
-            raise InputError(f"TurnStep {entry.to} is not in the chat '{chat}' at this point.")
+            raise InputError(f"Turn {entry.to} is not in the chat '{chat}' at this point.")
         del history[depth:]
         return RewindStep(chat, depth)
 

@@ -40,8 +40,6 @@ def read_servers(config: Any) -> dict[str, ServerConfig]:
 
 
 def _server(entry: Any, place: str) -> ServerConfig:
-    if not isinstance(entry, dict):
-        raise InputError(f"{place} must be an object, with a command or a url.")
     server = ServerConfig.read(entry, place)
     if bool(server.command) == bool(server.url):
         raise InputError(f"{place} needs either a command or a url.")
