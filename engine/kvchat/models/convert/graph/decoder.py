@@ -91,6 +91,7 @@ class DecoderWriter:
         else:
             inputs = [*self._linear.apply(rows, stack(query, key, value)), None, None]
 
+        # KV stays in float32: on the CPU float16 gains nothing, and int8 slows the prefill.
         dims: list[int | str] = ["batch", shape.kv_heads, "slots", shape.head_size]
         parts = ("key", "value")
         past = [self._input(declare(f"past_key_values.{index}.{p}", _FLOAT, dims)) for p in parts]

@@ -30,7 +30,11 @@ class Float32:
 
 
 class Int8(Float32):
-    """Integer GEMM. Each token has a scale of its own, so chunking changes no bit."""
+    """Integer GEMM. Each token has a scale of its own, so chunking changes no bit.
+
+    Eight-bit MatMulNBits would make prefill 1.6 times as slow, and fusing the nodes round the GEMM
+    gains only a few percent.
+    """
 
     def _multiply(self, rows: ir.Value, weights: list[Floats]) -> list[ir.Value]:
         writer = self.writer
