@@ -52,6 +52,12 @@ def test_a_conversation_is_read_as_clients_write_it():
     ]
 
 
+def test_what_is_empty_counts_as_left_out():
+    idle = {"role": "assistant", "content": "Hi", "tool_calls": "", "function_call": {}}
+    first, second = messages_from_openai([idle, calling([])])
+    assert (first.tool_calls, second.tool_calls[0].arguments) == ((), {})
+
+
 def test_a_conversation_survives_the_round_trip():
     red = Image.open(PIL.Image.new("RGB", (3, 2), "red"))
     messages = [

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvchat import Chat, Reasoning, ToolCall, ToolStarted, TurnError
+from kvchat import Chat, Message, Reasoning, ToolCall, ToolStarted, TurnError
 from support.chatting import Puppet
 
 REFUND = ToolCall("refund", {}, "c1")
@@ -17,11 +17,19 @@ def contents(chat):
 
 
 def test_after_a_failure_it_goes_on_from_the_tools_results():
-    chat = Chat(Puppet([REFUND], [TurnError("Down.")], ["Done."]), tools=[refund])
+    chat = Chat(puppet := Puppet([REFUND], [TurnError("Down.")], ["Done."]), tools=[refund])
     with pytest.raises(TurnError):
-        chat.ask("Refund me.")
+        chat.ask("Refund me.", tool_choice="refund")
     chat.retry()
+    assert puppet.requests[-1].tool_choice == "auto"
     assert contents(chat) == ["Refund me.", "", "Refunded.", "Done."]
+
+
+def test_it_goes_on_from_given_history_that_ends_in_a_result():
+    asking = [Message("user", "q"), Message("assistant", tool_calls=(REFUND,))]
+    chat = Chat(Puppet(["Done."]), messages=[*asking, Message("tool", "Paid.", call_id="c1")])
+    chat.retry()
+    assert contents(chat) == ["q", "", "Paid.", "Done."]
 
 
 @pytest.mark.parametrize("piece", [Reasoning("Hmm."), REFUND])

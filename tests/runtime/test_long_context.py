@@ -1,7 +1,6 @@
 import psutil
 
 from kvchat import Engine, Progress, Request, Settings
-from kvchat.core.events import final_reply
 
 
 def test_16000_tokens_run_in_chunks_with_progress_and_flat_memory(tiny):
@@ -13,7 +12,7 @@ def test_16000_tokens_run_in_chunks_with_progress_and_flat_memory(tiny):
             events.append(event)
             if isinstance(event, Progress):
                 resident[event.done] = psutil.Process().memory_info().rss
-    reply = final_reply(events)
+    reply = events[-1].reply
     assert (reply.prompt_tokens, reply.completion_tokens) == (16000, 2)
     assert len(resident) > 30
     # In one pass, the attention scores alone would take 2 GB, and the logits 3 GB.

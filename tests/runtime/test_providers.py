@@ -5,7 +5,7 @@ import json
 import pytest
 
 from kvchat import Chat, Engine, InputError, Request, Settings, SetupError, WindowError
-from kvchat.core.events import Progress, final_reply
+from kvchat.core.events import Progress
 from kvchat.runtime.oga import runtime as oga
 from support.tiny import agrees, edited_conversation, make_ready, reference
 
@@ -124,7 +124,7 @@ def test_rai_configs_prompt_limit_holds(amd, loads, limit):
     folder = amd(FULL_FUSION)
     (folder / "rai_config.json").write_text(json.dumps({"max_prompt_length": limit}), "utf-8")
     with Engine(folder) as engine:
-        assert final_reply(raw(engine, 64)).prompt_tokens == 64
+        assert raw(engine, 64)[-1].reply.prompt_tokens == 64
         with pytest.raises(WindowError, match="at most 64"):
             raw(engine, 65)
 

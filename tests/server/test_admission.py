@@ -154,6 +154,18 @@ def test_large_bodies_that_fill_the_budget_keep_no_small_one_out(monkeypatch):
                 assert connection.getresponse().status == status
 
 
+def test_a_request_that_was_waiting_outlives_the_models_process():
+    class DyingOnce(Stalling):
+        def generate(self, request, cancel):
+            if not self.begun:
+                self.begun.append("lost")
+                raise WorkerError("It ended.")
+            yield from super().generate(request, cancel)
+
+    with serving(DyingOnce()) as url, closing(send(url, "now")) as connection:
+        assert connection.getresponse().status == 200
+
+
 def test_health_tells_of_a_stuck_worker_and_has_it_replaced(tiny, monkeypatch):
     def health():
         with closing(send(url)) as connection:

@@ -40,6 +40,7 @@ def fault(response, status):
         ({"chat_template_kwargs": {"date": 1}}, "Choose from: enable_thinking"),
         ({"response_format": {"type": "json_schema"}}, "'json_schema' is missing"),
         ({"response_format": {"type": "json_object"}, "kvchat": {"regex": "a"}}, "only one of"),
+        ({"response_format": {"json_schema": {"schema": {}}}}, "'type' is missing"),
         ({"kvchat": {"version": 2}}, "kvchat.version"),
         ({"kvchat": {"raw": [5, -1]}}, "token ids go from 0 to 49,151"),
         ({"kvchat": {"raw": [2**64]}}, "token ids go from 0 to 49,151"),
@@ -64,8 +65,10 @@ def test_parameters_that_ask_for_nothing_are_accepted(http, url):
         (b"[]", "must be a JSON object"),
         (b"[" * 5000, "nested deeper"),
         (b'{"\\ud800": 1}', "can't honour"),
+        (b'{"chat_template_kwargs": {"\\ud800": 1}}', "There is no key"),
+        (b'{"kvchat": {"settings": {"\\ud800": 1}}}', "Setting name"),
     ],
-    ids=range(4),
+    ids=range(6),
 )
 def test_a_malformed_body_is_refused(http, url, body, cause):
     assert cause in fault(http.post(f"{url}/chat/completions", content=body), 400)

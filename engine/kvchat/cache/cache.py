@@ -21,7 +21,8 @@ from kvchat.runtime.vision import FIRST_IMAGE_ID, images_end
 
 _MAX_LIVE = 4
 _WORTH_A_FILE = 4  # Fewer tokens than this are quicker to compute than to read.
-_FIRST_PASS = "OGA can neither add an image to a sequence nor cut one off"
+_SHARE_FOR_ONE_CHAT = 7 / 8  # Of the disk budget, so that a long chat never evicts its own start.
+_IMAGE_OBSTACLE = "OGA can neither add an image to a sequence nor cut one off"
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,11 @@ class Lease:
 
 
 class Cache:
-    """With snapshots one sequence stays live between requests; without, a few, within a budget."""
+    """The KV that outlives a request: live sequences, and snapshots in memory and on disk.
+
+    If the runtime has snapshots, one sequence stays live, and other chats are restored into it.
+    If not, a few sequences stay live, as many as the memory budget allows.
+    """
 
     def __init__(
         self,
@@ -79,7 +84,10 @@ class Cache:
     def take(
         self, ids: list[int], window: int, namespace: Namespace, owner: str, *, reuse: bool
     ) -> Lease:
-        """The last token is never reused, since the reply needs the logits that follow it."""
+        """Find the longest known prefix of `ids`, and lease a sequence that holds just that.
+
+        The last token is never reused, since the reply needs the logits that follow it.
+        """
         wanted = as_tokens(ids[:-1] if reuse else [])
         self._save_running_prompts()
         if namespace.scope:
@@ -140,7 +148,8 @@ class Cache:
         """How much of a prefix of this length the scope lets one request have from another."""
         if not namespace.scope:
             return length
-        # Only a request whose own KV is readable here sets a boundary, or one could be planted.
+        # A boundary counts only if the request that set it left KV here too. Otherwise a client
+        # could set one at the end of a guess, and see whether someone else's KV reaches that far.
         roots = map(self._root, namespace.readable)
         return max(self._boundaries.floor(root, tokens, length) for root in roots)
 
@@ -191,7 +200,7 @@ class Cache:
     def _save_on_disk(self, lease: Lease, keys: list[BlockKey]) -> None:
         per_token = self._runtime.profile.kv_bytes_per_token
         for key in reversed(keys):
-            fits = key.stop * per_token <= self._disk.budget * 7 // 8
+            fits = key.stop * per_token <= self._disk.budget * _SHARE_FOR_ONE_CHAT
             if fits and self._disk.closest(key)[0] < len(key.tokens):
                 block = self.memory.closest(key)[1]
                 same = block and block.key.name == key.name
@@ -219,7 +228,7 @@ class Cache:
             usable = sequence.keepable(common, goal) if sequence.window >= window else 0
             blocked = self._image_in_the_way(sequence, wanted, common)
             if common > shared:
-                shared, obstacle = common, _FIRST_PASS if blocked else self._obstacle(window)
+                shared, obstacle = common, _IMAGE_OBSTACLE if blocked else self._obstacle(window)
             if abilities.append and usable > kept and not blocked:
                 best, kept = sequence, usable
         obstacle = obstacle if shared > kept else ""
@@ -227,15 +236,17 @@ class Cache:
         several = abilities.append and not abilities.snapshots
         limit = min(_MAX_LIVE, 1 + self.memory.budget // size) if several else 1
         if best is not None:
-            # Without snapshots a cut is for good, so another chat doesn't lose most of its own.
+            # A cut can't be undone here, so another chat's sequence may lose at most half.
             own = owner and self._live[best].owner == owner
             if limit == 1 or own or kept >= len(best.tokens) - kept:
                 return best, kept, obstacle
             obstacle = "the runtime has no snapshots, and another chat's sequence was spared"
         if len(self._live) >= limit:
             oldest = next(iter(self._live))
+            if oldest is best:
+                return oldest, kept, ""
             if oldest.window >= window:
-                return (oldest, kept, "") if oldest is best else (oldest, 0, obstacle)
+                return oldest, 0, obstacle
             self._close_oldest()
         return self._runtime.open(window), 0, obstacle
 
@@ -285,4 +296,6 @@ class Cache:
             worth = on_disk == BLOCK_TOKENS or on_disk >= max(shared, have) + _WORTH_A_FILE
             if source and worth and (kv := self._disk.load(source)) is not None:
                 return on_disk, kv, "disk"
-        return shared, block.kv if block and shared > have else None, "restore"
+        if block and shared > have:
+            return shared, block.kv, "restore"
+        return shared, None, "restore"

@@ -120,8 +120,9 @@ class Chat:
         """
         last = self._last_turn()
         typed = options.pop("typed", last.typed)
-        done = {"rounds": last.rounds} if last.awaits_answer else {}
-        turn = Turn(typed, (last.question,), options={**last.options, **options})
+        question = user_message(last.question, options.pop("files", ()), options.pop("images", ()))
+        done = {"rounds": last.rounds, "tool_choice": "auto"} if last.awaits_answer else {}
+        turn = Turn(typed, (question,), options={**last.options, **options})
         return self._prepare(turn, len(self.turns) - 1, **{**last.options, **done, **options})
 
     def cancel(self) -> None:

@@ -66,8 +66,8 @@ class Turn:
 
     @property
     def rounds(self) -> tuple[Message, ...]:
-        """Of a closed turn: the calls and results between its question and its answer."""
-        return self.messages[1:-1]
+        """The calls and results between the question and the answer."""
+        return self.closed().messages[1:-1]
 
     def goes_on_from(self, earlier: "Turn") -> bool:
         start = self.messages[1 : 1 + len(earlier.rounds)]

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic_core import SchemaValidator, core_schema
 
 _SCALARS = {"int", "float", "str", "bool", "none", "literal", "enum", "list", "tuple"}
+_USERS_OWN = {"default", "metadata"}
 _EVERY_OPTION = -1
 
 
@@ -21,7 +22,7 @@ def validator_for(schema: Any) -> SchemaValidator:
             return list(map(rewritten, node))
         if not isinstance(node, dict):
             return node
-        copy = {key: item if key == "default" else rewritten(item) for key, item in node.items()}
+        copy = {key: item if key in _USERS_OWN else rewritten(item) for key, item in node.items()}
         return _tagged(copy, definitions) if copy.get("type") == "union" else copy
 
     # Otherwise each class would bring the validator that it already has.

@@ -97,7 +97,7 @@ class Settings(BaseModel):
             return self.model_validate(self.given() | changes)
         except ValidationError as error:
             fault = error.errors()[0]
-            name = str(fault["loc"][0])
+            name = str(fault["loc"][0]) if fault["loc"] else "name"
             if name in OPTION_NAMES:
                 raise InputError(
                     f"{name} is an engine option, not a reply's setting. "

@@ -45,7 +45,7 @@ class Strict(Checked):
         keys = [field.alias or name for name, field in cls.model_fields.items()]
         for key in value if isinstance(value, dict) else ():
             if key not in keys:
-                raise ValueError(f"There is no key '{key:.60}'. {suggest(key[:60], keys)}")
+                raise ValueError(f"There is no key {key[:60]!r}. {suggest(key[:60], keys)}")
         return value
 
 

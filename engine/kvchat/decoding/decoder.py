@@ -51,7 +51,7 @@ class Decoder:
         self._stepper = stepper
         self._start = len(stepper.tokens)
         self._least, self._most = least, most
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     @property
     def written(self) -> list[int]:
@@ -113,7 +113,7 @@ class Decoder:
         self.push(token)
         if token in self._model.stop_tokens:
             raise Ended("stop")
-        return self._decoder.decode(self._vocabulary.bytes_of(token))
+        return self._utf8.decode(self._vocabulary.bytes_of(token))
 
     def write_markup(self, markup: str) -> None:
         for token in self._vocabulary.encode_continuation(markup) if markup else ():
@@ -121,7 +121,7 @@ class Decoder:
 
     def back_to(self, count: int) -> None:
         self._stepper.back_to(self._start + count)
-        self._decoder.reset()
+        self._utf8.reset()
 
     def _check_room(self) -> None:
         if self.cancel.is_set():

@@ -54,9 +54,8 @@ class GuidedWriter:
         while not self._matcher.finished:
             await self._step()
             if self._matcher.finished and self._matcher.position.number and decoder.left:
-                await self._follow_spelling(
-                    await self._sample(None)
-                )  # A `3` may yet become `3e-5`.
+                # A `3` may yet become `3e-5`.
+                await self._follow_spelling(await self._sample(None))
             # A forced opening waits for the first pass, or it would pass for a quick first token.
             if decoder.first_token_at or self._matcher.finished:
                 show(characters.decode(self._since(shown)))

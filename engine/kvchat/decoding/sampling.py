@@ -24,10 +24,10 @@ class Sampler:
     repetition_penalty: float = 1.0
 
     @classmethod
-    def of(cls, settings: Settings, models_own: dict[str, Any]) -> "Sampler":
+    def of(cls, settings: Settings, model_defaults: dict[str, Any]) -> "Sampler":
         names = {"temperature", "top_k", "top_p", "min_p", "repetition_penalty"}
         given = settings.model_dump(include=names, exclude_none=True)
-        own = dict(models_own)
+        own = dict(model_defaults)
         if given.get("temperature") and own.get("top_k") == 1:
             del own["top_k"]  # Configs use it to mean greedy, which the user has just overruled.
         sampler = cls(settings.seed or 0, **own | given)
@@ -52,8 +52,13 @@ class Sampler:
             return int(logits.argmax())
         ids, weights = self._candidates(logits)
         totals = weights.cumsum(dtype=np.float64)
-        draw = xxh3_64_intdigest(f"{self.seed} {len(history)}".encode(), seed=again) >> 11
-        return int(ids[totals.searchsorted(draw / 2**53 * totals[-1], side="right")])
+        target = self._uniform(len(history), again) * totals[-1]
+        return int(ids[totals.searchsorted(target, side="right")])
+
+    def _uniform(self, position: int, again: bool) -> float:
+        """A number from 0 to 1, made of as many bits of a hash as a float holds, which is 53."""
+        bits = xxh3_64_intdigest(f"{self.seed} {position}".encode(), seed=int(again))
+        return (bits >> 11) / 2**53
 
     def _candidates(self, logits: Logits) -> tuple[Any, Logits]:
         """The tokens that pass the filters, with weights of which the largest is 1."""

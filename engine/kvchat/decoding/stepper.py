@@ -86,7 +86,7 @@ class Stepper:
 
     def _chunk_end(self) -> int:
         end = self._sequence.pass_end(self.tokens, self.computed + self._chunk)
-        # Long RoPE looks at the length so far, so a long prompt must be long from its first pass.
+        # Long RoPE encodes by the length so far, so the first chunk must pass the switch.
         switch = self._sequence.abilities.rope_switch
         return max(end, switch + 1) if switch and len(self.tokens) > switch else end
 
@@ -100,7 +100,8 @@ class Stepper:
     async def _pass(self, end: int, draft: list[int]) -> None:
         if not self.passes:
             self._on_prefill(self.computed)
-        # A single row takes other kernels than several do, and they round differently.
+        # A single row takes other kernels than several do, and they round differently. So in
+        # exact mode a pass with no draft gets one token of padding, which is dropped afterwards.
         draft = draft or ([0] if self._exact else [])
         fed = self.tokens[self.computed : end] + draft
         self._sequence.truncate(self.computed)

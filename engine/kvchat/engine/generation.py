@@ -76,7 +76,7 @@ class Generation:
     def abandon(self) -> None:
         self._abandoned = True
 
-    def cancelled(self) -> None:
+    def end_early(self) -> None:
         """End the reply with what it has, in place of the next pass."""
         if not self._started and not self.finished:
             self.events.append(Done(Reply(finish="cancelled", prompt_tokens=0, reused_tokens=0)))
@@ -159,7 +159,8 @@ class Generation:
 
     async def _prompt(self, request: Request, window: int, emit: Emit) -> Prompt:
         fitter, summaries = self._model.fitter, self._model.summaries
-        window = min(window, (self._model.runtime.profile.prompt_limit or window) + 1)
+        if limit := self._model.runtime.profile.prompt_limit:
+            window = min(window, limit + 1)  # A window also holds at least one token of reply.
         prompt = fitter.fit(request, window)
         if not prompt.cuts or request.settings.overflow != "summarize":
             return prompt

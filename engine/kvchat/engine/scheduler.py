@@ -84,7 +84,7 @@ class Scheduler:
         self._running = [generation for generation in self._running if not generation.finished]
         for generation in (*self._running, *self._waiting.copy()):
             if generation.is_unwanted:
-                generation.cancelled()
+                generation.end_early()
         while self._waiting and self._has_room():
             if not (generation := self._waiting.popleft()).finished:
                 self._running.append(generation)
@@ -138,7 +138,7 @@ class Scheduler:
                 return  # The next step sees to it.
             self.busy = True
         with self._holding():
-            generation.cancelled()
+            generation.end_early()
 
     def _check_open(self) -> None:
         if self._closed:

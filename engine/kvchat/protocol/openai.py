@@ -4,6 +4,7 @@ import base64
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic_core import PydanticUseDefault
 
 from kvchat.constraints import JsonSchema
 from kvchat.core.errors import InputError, reads_only_text, suggest
@@ -33,10 +34,9 @@ _ROLES: dict[str, Role] = {
 
 
 def _read_arguments(arguments: Any) -> Any:
+    arguments = arguments or {}  # Clients write an empty object as "" or [] too.
     try:
-        return (
-            parse_json(arguments or "{}", "The text") if isinstance(arguments, str) else arguments
-        )
+        return parse_json(arguments, "The text") if isinstance(arguments, str) else arguments
     except InputError as error:
         raise ValueError(str(error)) from None
 
@@ -127,6 +127,13 @@ class _Message(Lenient):
             raise ValueError(f"There is no role {name!r}. {suggest(name, _ROLES)}")
         return _ROLES[name.lower()]
 
+    @field_validator("tool_calls", "function_call", mode="before")
+    @classmethod
+    def _leave_out_if_empty(cls, value: Any) -> Any:
+        if not value:
+            raise PydanticUseDefault
+        return value
+
     @model_validator(mode="after")
     def _suits_its_role(self) -> Self:
         if self.role != "assistant" and (self.tool_calls or self.function_call):
@@ -159,7 +166,7 @@ class _NamedSchema(Lenient):
 
 
 class _ResponseFormat(Lenient):
-    type: Literal["text", "json_object", "json_schema"] = "text"
+    type: Literal["text", "json_object", "json_schema"]
     object_schema: Json = Field(default={"type": "object"}, alias="schema")
     json_schema: _NamedSchema | None = None
 
@@ -170,7 +177,7 @@ class ChatBody(Lenient):
     messages: list[_Message] = Field(default=[], fail_fast=True)
     tools: list[FunctionEntry] = Field(default=[], fail_fast=True)
     tool_choice: str | FunctionEntry = "auto"
-    response_format: _ResponseFormat = _ResponseFormat()
+    response_format: _ResponseFormat = _ResponseFormat(type="text")
 
     @field_validator("tools", mode="before")
     @classmethod

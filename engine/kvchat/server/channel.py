@@ -10,6 +10,7 @@ from kvchat.core.backend import Backend
 from kvchat.core.events import Event, Reasoning, Text
 from kvchat.core.request import Request
 from kvchat.server.errors import RefusalError
+from kvchat.worker import WorkerError
 
 TICK_SECONDS = 0.05
 
@@ -30,12 +31,18 @@ class EventChannel:
 
     def start(self, backend: Backend, request: Request) -> None:
         def generate() -> None:
-            try:
-                with closing(backend.generate(request, self.cancel)) as events:
-                    for event in events:
-                        self.post(event)
-            except Exception as error:
-                self.post(error)
+            begun = False
+            for is_last_try in (False, True):
+                try:
+                    with closing(backend.generate(request, self.cancel)) as events:
+                        for event in events:
+                            begun = True
+                            self.post(event)
+                except Exception as error:
+                    if isinstance(error, WorkerError) and not (begun or is_last_try):
+                        continue  # It was only waiting when the model's process ended.
+                    self.post(error)
+                return
 
         threading.Thread(target=generate, name="reply").start()
 

@@ -45,8 +45,8 @@ _CACHE_NAMES = {
 def from_checkpoint(original: Path, folder: Path, precision: str, on_progress: OnProgress) -> str:
     """Convert safetensors, and return the precision that they now have."""
     checkpoint = _open_checkpoint(original)
-    sees = checkpoint.config.get("model_type") == smolvlm.FAMILY
-    text = smolvlm.text_model(checkpoint) if sees else checkpoint
+    reads_images = checkpoint.config.get("model_type") == smolvlm.FAMILY
+    text = smolvlm.text_model(checkpoint) if reads_images else checkpoint
     try:
         architecture = Architecture.of(text)
     except UnsupportedError as feature:
@@ -56,10 +56,12 @@ def from_checkpoint(original: Path, folder: Path, precision: str, on_progress: O
         return precision
 
     _copy_text_files(original, folder)
-    if sees:
+    if reads_images:
         smolvlm.write_encoder(checkpoint, folder)
     with (folder / "weights.bin").open("wb") as weights:
-        writer = (smolvlm.TableDecoderWriter if sees else DecoderWriter)(text, precision, weights)
+        writer = (smolvlm.TableDecoderWriter if reads_images else DecoderWriter)(
+            text, precision, weights
+        )
         model = writer.write(lambda done, total: on_progress(Progress("convert", done, total)))
     _write_config(folder, _genai_config(architecture, checkpoint.config))
     _save_controlled(model, folder, integer_gemms=precision != "fp32")
@@ -105,9 +107,8 @@ def _open_checkpoint(original: Path) -> Checkpoint:
     if not (original / "tokenizer.json").exists():
         raise SetupError(f"{original} has no tokenizer.json. Copy it from the base model.")
     for file in filter(Path.exists, (original / name for name in _TEXT_FILES)):
-        if (
-            file.suffix == ".json"
-        ):  # Now, so that a fault is found in the user's file, not our copy.
+        # Read now, so that a fault is reported in the user's file and not in our copy.
+        if file.suffix == ".json":
             optional_json(file)
     return checkpoint
 
