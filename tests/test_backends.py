@@ -114,7 +114,8 @@ def test_two_streams_that_one_thread_reads_in_turn_both_go_on(backend):
     requests = [asking("Name a colour."), asking("Count to nine.")]
     alone = [final_reply(backend.generate(request)).text for request in requests]
     rows = list(zip_longest(*map(backend.generate, requests)))
-    assert [events[-1].reply.text for events in zip(*rows, strict=True)] == alone
+    streams = (filter(None, events) for events in zip(*rows, strict=True))
+    assert [list(events)[-1].reply.text for events in streams] == alone
 
 
 def test_threads_each_get_their_own_answer(backend):

@@ -29,6 +29,7 @@ MEANT_TO_FAIL = "--set cache=false"
 PARTS = ["story", "moral"]
 SCHEMA = {"properties": {key: {"type": "string"} for key in PARTS}, "required": PARTS}
 FILES = {
+    "hello.json": json.dumps({"model": SMALL, "settings": {"max_tokens": 8}, "turns": ["Hi"]}),
     "mail.txt": "Please send two lamps.",
     "order.json": json.dumps({"properties": {"count": {"type": "integer"}}, "required": ["count"]}),
     "story.json": json.dumps(SCHEMA),

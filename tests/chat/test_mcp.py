@@ -140,7 +140,7 @@ def test_nothing_starts_before_entering_nor_if_it_is_disabled(tmp_path):
     ("config", "fault"),
     [
         ([], "mcpServers must be an object"),
-        ({"a": "npx"}, "mcpServers.a must be an object"),
+        ({"a": "npx"}, "mcpServers.a: This should be an object"),
         ({"a": {"comand": "x"}}, "mcpServers.a needs either a command or a url"),
         ({"a": {"command": "x", "args": "-y"}}, "mcpServers.a.args: This should be a list"),
         ({"a": {"command": "x", "type": "sse"}}, "wrong type"),

@@ -143,7 +143,7 @@ def test_an_empty_value_undoes_the_configs_precision(sets, loaded, tmp_path, mon
     def refuse(model, on_progress, **options):
         raise InputError(f"Asked for {EngineOptions.of(options).precision}.")
 
-    monkeypatch.setattr("kvchat.worker.Worker", refuse)
+    monkeypatch.setattr("kvchat.Worker", refuse)
     (config := tmp_path / "config.json").write_text('{"precision": "int4"}', encoding="utf-8")
     with pytest.raises(InputError, match=f"Asked for {loaded}"):
         invoke("chat", "--config", config, *sets)

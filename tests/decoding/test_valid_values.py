@@ -142,9 +142,11 @@ def test_keys_of_the_models_own_go_if_it_then_leaves_out_a_required_one(scripted
     assert json.loads("".join(e.text for e in events if isinstance(e, Text))) == {"age": 7}
 
 
-def test_a_number_has_a_sane_length(scripted):
-    reply = Chat(scripted(lambda text: ["1"])).ask("Go", output=NUMBER)
-    assert reply.text == "1" * 24
+def test_a_fraction_that_never_ends_stops_at_more_digits_than_a_float_keeps(scripted):
+    reply = Chat(scripted(lambda text: ["3" if "." in text else "." if text else "0"])).ask(
+        "Go", output=NUMBER
+    )
+    assert reply.text == "0." + "3" * 24
 
 
 def test_no_number_is_beyond_a_float(scripted):

@@ -66,7 +66,7 @@ def then(*steps):
         (turn() | {"mcpServers": {"a": {}}}, "mcpServers.a needs either a command or a url"),
         (then({"action": "rewnd"}), "turns[1]: There is no action 'rewnd'. Did you mean 'rewind'"),
         (then({"action": "rewind", "to": "frist"}), "no earlier turn 'frist'. Did you mean"),
-        (then("b", *[{"action": "rewind", "to": 2}] * 2), "TurnStep 2 is not in the chat 'main'"),
+        (then("b", *[{"action": "rewind", "to": 2}] * 2), "Turn 2 is not in the chat 'main'"),
         (then({"action": "retry", "chat": "mian"}), "no chat 'mian' yet. Did you mean 'main'"),
         ({"turns": [{"action": "retry"}]}, "no turn to retry"),
         (then({"action": "fork", "as": "main"}), "already a chat 'main'"),

@@ -37,7 +37,8 @@ def commands_page():
     add_commands()
     lines = [INTRODUCTION]
     for name, command in get_command(app).commands.items():
-        example = command.epilog.partition("Example: ")[2]
+        example, *remarks = command.epilog.partition("Example: ")[2].split("\n")
+        example += "".join(f"  # {remark}" for remark in remarks)
         lines += [f"## kvchat {name}\n", cleandoc(command.help) + "\n", f"```sh\n{example}\n```\n"]
         rows = [_row(parameter) for parameter in command.params if not parameter.hidden]
         lines += ["| Argument | Meaning |", "|---|---|", *rows, ""]

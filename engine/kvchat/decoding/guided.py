@@ -110,7 +110,8 @@ class GuidedWriter:
             if ends_number := bool(position.number) and (stops or data[:1] not in NUMBER_BYTES):
                 break
             following = position.after(data)
-            if following is None or not data or wish in matcher.model.vocabulary.control_tokens:
+            is_control = wish in matcher.model.vocabulary.control_tokens
+            if following is None or following.is_overlong or not data or is_control:
                 decoder.back_to(departure)
                 return False
             self._write([wish])

@@ -60,6 +60,11 @@ class Position(NamedTuple):
         """Whether all that is written has its final meaning, as `3` before `e-5` has not."""
         return not self.number and not self.escape
 
+    @property
+    def is_overlong(self) -> bool:
+        """Whether the number is too long to be another spelling of a bound or a constant."""
+        return len(self.number.lstrip(b"-0.")) > MAX_DIGITS + len(".e-308")
+
     def after(self, data: bytes) -> "Position | None":
         """None if the data repeats a key, or makes a number too long or an escape malformed."""
         position: Position | None = self
