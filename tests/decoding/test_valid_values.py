@@ -149,9 +149,18 @@ def test_a_fraction_that_never_ends_stops_at_more_digits_than_a_float_keeps(scri
     assert reply.text == "0." + "3" * 24
 
 
+def test_an_exponent_rules_out_no_option_of_a_union(scripted):
+    bounded = {"properties": {"a": NUMBER | {"maximum": 1}}, "additionalProperties": False}
+    other = {"properties": {"a": NUMBER, "b": STRING}, "required": ["a", "b"]}
+    reply = Chat(scripted('{"a": 5e-1}')).ask("Go", output={"anyOf": [bounded, other]})
+    assert reply.text == '{"a": 5e-1}'
+
+
 def test_no_number_is_beyond_a_float(scripted):
     reply = Chat(scripted(follows("[1e999]", "]"))).ask("Go", output={"items": NUMBER})
-    assert reply.value == [1e99]
+    assert reply.value == [1]
+    extremes = "[1.7e308, -5e-324]"
+    assert Chat(scripted(extremes)).ask("Go", output={"items": NUMBER}).text == extremes
 
 
 @pytest.mark.parametrize("again", ['"a"', r'"\u0061"'])

@@ -26,7 +26,7 @@ def number_term(kind: str, parts: Sequence[dict[str, Any]]) -> Scalar:
     upper = _bounds(parts, "maximum", "exclusiveMaximum")
     steps = [part["multipleOf"] for part in parts if "multipleOf" in part]
     if not lower and not upper and not steps:
-        return Scalar(json_term(kind, []))
+        return _unbounded(kind)
     low = max(lower, default=None)
     high = min(upper, key=lambda bound: (bound.value, not bound.exclusive), default=None)
     # 0.01 and 100 only limit where the digits end. A step of 0.25 needs arithmetic.
@@ -38,6 +38,14 @@ def number_term(kind: str, parts: Sequence[dict[str, Any]]) -> Scalar:
         return Scalar(None)
     spelled = [bound if bound and _is_short(bound.value) else None for bound in (low, high)]
     return Scalar(_range(_digits(step), *spelled), spelled == [low, high], is_lexeme=True)
+
+
+def _unbounded(kind: str) -> Scalar:
+    """Without exponents, as with bounds. A number that has one is read again in this notation.
+
+    If only some options of a union admitted `5e-1`, writing that would rule out the others.
+    """
+    return Scalar(f'"-"? {_digits(1 if kind == "integer" else None)}', is_lexeme=True)
 
 
 def _bounds(parts: Sequence[dict[str, Any]], *keywords: str) -> list[_Bound]:
@@ -76,7 +84,7 @@ def _multiples(kind: str, low: _Bound | None, high: _Bound | None, steps: list[A
         elif bound:
             complete = False
     if grammar_fault(f"start: {json_term(kind, demands)}"):
-        return Scalar(json_term(kind, []), complete=False)
+        return _unbounded(kind)._replace(complete=False)
     return Scalar(json_term(kind, demands), complete)
 
 
