@@ -113,14 +113,17 @@ class Cache:
 
     def save(self, lease: Lease, prompt_tokens: int, *, on_disk: int | None = None) -> None:
         """Snapshot whatever of the sequence isn't stored yet, or on disk only its first tokens."""
-        tokens, namespace = as_tokens(lease.sequence.tokens), lease.namespace
-        if namespace.scope and len(tokens) >= prompt_tokens:
+        tokens, root = as_tokens(lease.sequence.tokens), self._root(lease.namespace)
+        if lease.namespace.scope and len(tokens) >= prompt_tokens:
             for end in (prompt_tokens - 1, prompt_tokens, len(tokens)):
-                self._boundaries.remember(self._root(namespace), tokens[:end])
+                self._boundaries.remember(root, tokens[:end])
         if self._runtime.abilities.snapshots:
-            self._save_in_memory(lease, list(chain(self._root(namespace), tokens)))
+            keys = list(chain(root, tokens))
+            self._save_in_memory(lease, keys)
             if self._disk.budget:
-                self._save_on_disk(lease, list(chain(self._root(namespace), tokens[:on_disk])))
+                if on_disk is not None:
+                    keys = list(chain(root, tokens[:on_disk]))
+                self._save_on_disk(lease, keys)
 
     def release(self, lease: Lease) -> None:
         self._leased.discard(lease)

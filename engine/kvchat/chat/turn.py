@@ -70,8 +70,10 @@ class Turn:
         return self.closed().messages[1:-1]
 
     def goes_on_from(self, earlier: "Turn") -> bool:
-        start = self.messages[1 : 1 + len(earlier.rounds)]
-        return earlier.awaits_answer and start == earlier.rounds
+        if not earlier.awaits_answer:
+            return False
+        rounds = earlier.rounds
+        return self.messages[1 : 1 + len(rounds)] == rounds
 
     def result_of(self, position: int, call: int) -> str | None:
         """What a tool answered to a call in the message at `position`. Results follow in order."""

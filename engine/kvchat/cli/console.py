@@ -8,6 +8,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 import kvchat
+from kvchat.core.files import notes
 from kvchat.core.terminal import printable
 
 if TYPE_CHECKING:
@@ -28,9 +29,9 @@ class NoteHandler(logging.Handler):
         self._told: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.name != "kvchat.notes":
+        if record.name != notes.name:
             tell(self.format(record))
-        elif not logging.getLogger(record.name).handlers and record.getMessage() not in self._told:
+        elif not notes.handlers and record.getMessage() not in self._told:
             self._told.add(record.getMessage())
             tell(f"note: {record.getMessage()}")
 

@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any, NamedTuple, Self
 
 MAX_DIGITS = 24
-"""Enough for any 64-bit integer or float. A small model may otherwise write digits for ever."""
+"""The most digits of a fraction, or of a bound in a mask. Any 64-bit number has fewer."""
 
 # Whitespace is bounded, or a model that is held from what it wants could write it for ever.
 # The lexeme STRING takes every spelling. KEY takes only the one that `spell` gives, so that a

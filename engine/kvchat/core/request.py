@@ -46,6 +46,10 @@ class Request:
             raise InputError(f"tool_choice can't be '{self.tool_choice}' here. {advice}")
 
     @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
     def callable_tools(self) -> tuple[ToolSpec, ...]:
         if self.tool_choice in ("auto", "required"):
             return self.tools

@@ -38,7 +38,7 @@ class ReplyWriter:
         self._vocabulary, self._dialect = template.vocabulary, template.dialect
         self._thinking = template.thinking if request.raw is None else None
         self._tools = request.callable_tools
-        self._must_call = request.tool_choice not in ("auto", "none")
+        self._must_call = request.must_call
 
     @property
     def reply(self) -> Reply:

@@ -81,7 +81,7 @@ class Scheduler:
 
     def _plan(self) -> list[Generation]:
         """The requests that have tokens for the next pass."""
-        self._running = [generation for generation in self._running if not generation.finished]
+        self._running = self._unfinished()
         for generation in (*self._running, *self._waiting.copy()):
             if generation.is_unwanted:
                 generation.end_early()
@@ -89,15 +89,18 @@ class Scheduler:
             if not (generation := self._waiting.popleft()).finished:
                 self._running.append(generation)
                 generation.advance(None)
-        unfinished = [generation for generation in self._running if not generation.finished]
+        unfinished = self._unfinished()
         # A stream that nobody is reading rests, unless it is keeping another request waiting.
         if self._waiting:
             return unfinished
         return [generation for generation in unfinished if not generation.events]
 
+    def _unfinished(self) -> list[Generation]:
+        return [generation for generation in self._running if not generation.finished]
+
     def _has_room(self) -> bool:
         """Prompts are read one at a time, so that each can reuse what those before it computed."""
-        running = [generation for generation in self._running if not generation.finished]
+        running = self._unfinished()
         return len(running) < self._slots and all(generation.is_decoding for generation in running)
 
     def _advance(self, planned: list[Generation], logits: list[Logits | Exception]) -> None:

@@ -64,7 +64,7 @@ def _tools(request: Request, server: str) -> Json:
     tools, choice = request.tools, request.tool_choice
     if not tools:
         return {}
-    if server == "llamacpp" and choice not in ("auto", "none"):
+    if server == "llamacpp" and request.must_call:
         tools, choice = request.callable_tools, "required"  # It takes a tool's name for "auto".
     specs = [tool.as_openai() for tool in tools]
     return {"tools": specs, "tool_choice": tool_choice_to_openai(choice)}

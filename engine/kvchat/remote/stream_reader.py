@@ -71,7 +71,7 @@ class StreamReader:
         self._check_window(reply.prompt_tokens)
         reply = extension.with_figures(reply, self._extras)
         request, is_cut = self._request, reply.finish == "length"
-        must_call = request.tool_choice not in ("auto", "none")
+        must_call = request.must_call
         if is_cut and (self._calls or request.output or must_call or extension.CUT in self._extras):
             error = LengthError.of("before it was whole. Raise max_tokens.", reply.text)
             if extension.CUT in self._extras:

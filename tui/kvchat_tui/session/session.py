@@ -1,7 +1,6 @@
 """The open chat, and what can be done with it. Every change is saved as it is made."""
 
 import json
-import logging
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -24,6 +23,7 @@ from kvchat import (
 from kvchat.chat.conversation import Conversation, Setup
 from kvchat.chat.turn import Pending
 from kvchat.core.backend import LocalBackend
+from kvchat.core.files import notes
 from kvchat.core.terminal import unambiguous
 from kvchat_tui.session import figures
 from kvchat_tui.session.attachments import question_from
@@ -53,7 +53,7 @@ class Session:
         return self._chat.pending
 
     def start(self) -> None:
-        logging.getLogger("kvchat.notes").addHandler(self._notes)
+        notes.addHandler(self._notes)
         self.toolbox.start()
         try:
             if self.launch.resume:
@@ -71,7 +71,7 @@ class Session:
         self._leave()
         self.slot.close()
         self.toolbox.close()
-        logging.getLogger("kvchat.notes").removeHandler(self._notes)
+        notes.removeHandler(self._notes)
 
     def send(self, typed: str, at: int | None = None) -> None:
         """Ask a question, after the last turn or in place of the turns from `at` on."""
