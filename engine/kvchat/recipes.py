@@ -62,14 +62,11 @@ class Tokenizer:
         return self._vocabulary.encode(text, add_bos=add_special_tokens and not has_bos)
 
     def decode(self, ids: Any, skip_special_tokens: bool = False) -> str:
-        vocabulary = self._vocabulary
-        kept = (
-            token
-            for token in _flat(ids)
-            if not (skip_special_tokens and vocabulary.is_special(token))
-        )
-        text = vocabulary.decode(kept)
-        return text.removeprefix(" ") if vocabulary.prefixes_space else text
+        tokens = _flat(ids)
+        if skip_special_tokens:
+            tokens = [token for token in tokens if not self._vocabulary.is_special(token)]
+        text = self._vocabulary.decode(tokens)
+        return text.removeprefix(" ") if self._vocabulary.prefixes_space else text
 
     def apply_chat_template(
         self,

@@ -1,7 +1,7 @@
 """Experiments on a loaded model. Each tries one thing that the cache relies on."""
 
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing
 
 import numpy as np
 
@@ -73,9 +73,7 @@ def second_append(engine: Engine) -> Outcome:
     if not engine.runtime.abilities.append:
         return "absent", "each turn runs its whole prompt"
     opening, other, question = _samples(engine)
-    with _sequence(engine) as sequence:
-        sequence.feed(opening)
-        appended = sequence.feed(question)
+    appended = _cold(engine, opening, question)
     return _compare(appended, _cold(engine, opening + question), _cold(engine, other + question))
 
 
@@ -133,14 +131,13 @@ def _samples(engine: Engine) -> list[list[int]]:
     return [engine.template.vocabulary.encode(text) for text in _TEXTS]
 
 
-@contextmanager
-def _sequence(engine: Engine) -> Iterator[Sequence]:
+def _sequence(engine: Engine) -> AbstractContextManager[Sequence]:
     size = min(_WINDOW, engine.runtime.profile.context)
-    with closing(engine.runtime.open(size)) as sequence:
-        yield sequence
+    return closing(engine.runtime.open(size))
 
 
 def _cold(engine: Engine, *passes: list[int]) -> Logits:
+    """The last logits of a fresh sequence that runs these passes."""
     with _sequence(engine) as sequence:
         return [sequence.feed(tokens) for tokens in passes][-1]
 

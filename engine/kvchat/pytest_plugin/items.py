@@ -69,9 +69,7 @@ def _share_of_cores(config: pytest.Config) -> list[str]:
     import psutil
 
     workers = getattr(config, "workerinput", {}).get("workercount", 1)
+    if workers <= 1 or config.option.kvchat_endpoint:
+        return []
     cores = psutil.cpu_count(logical=False) or 1
-    return (
-        [f"threads={max(cores // workers, 1)}"]
-        if workers > 1 and not config.option.kvchat_endpoint
-        else []
-    )
+    return [f"threads={max(cores // workers, 1)}"]

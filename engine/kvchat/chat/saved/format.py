@@ -125,9 +125,7 @@ def _read_header(value: dict[str, Any] | None, path: Path) -> date:
 
 
 def _line(value: dict[str, Any]) -> bytes:
-    line = io.BytesIO()
-    jsonlines.Writer(line, dumps=json.dumps).write(value)
-    return line.getvalue()
+    return json.dumps(value).encode() + b"\n"
 
 
 @cache

@@ -7,16 +7,14 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from kvchat.chat.conversation import Conversation
 from kvchat.chat.saved import format
 from kvchat.chat.saved.pictures import Pictures
-from kvchat.chat.turn import Turn
+from kvchat.chat.turn import Pending, Turn
 from kvchat.core.errors import InputError, SetupError
 
 _LOCK_SECONDS = 5
-_Holder = TypeVar("_Holder", Conversation, format.Change)
 
 
 class ChatLog:
@@ -32,8 +30,9 @@ class ChatLog:
         """The chat, and a sentence on each kind of damage that was found."""
         reading = read(self.path)
         pictures = Pictures(self.path.with_suffix(""))
-        conversation = _with_pending(reading.conversation, pictures.fetched)
-        conversation = replace(conversation, turns=tuple(map(pictures.fetched, conversation.turns)))
+        pending = _swapped(reading.conversation.pending, pictures.fetched)
+        turns = tuple(map(pictures.fetched, reading.conversation.turns))
+        conversation = replace(reading.conversation, turns=turns, pending=pending)
         self._saved, self._length = conversation, reading.length
         self._damaged = bool(reading.damaged)
         faults = [f"The saved image {name} is missing or damaged." for name in pictures.lost]
@@ -97,8 +96,8 @@ class ChatLog:
         stored = Pictures(self.path.with_suffix("")).stored
         lines = [] if self._saved else [format.header(conversation)]
         for change in format.differences(self._saved, conversation):
-            change = replace(change, turn=change.turn and stored(change.turn))
-            lines.append(format.encode(_with_pending(change, stored)))
+            turn, pending = change.turn and stored(change.turn), _swapped(change.pending, stored)
+            lines.append(format.encode(replace(change, turn=turn, pending=pending)))
         return b"".join(lines)
 
     def _append(self, data: bytes) -> None:
@@ -124,9 +123,8 @@ def read(path: Path) -> format.Reading:
         raise InputError(f"Can't read {path}: {error.strerror}.") from None
 
 
-def _with_pending(holder: _Holder, swap: Callable[[Turn], Turn]) -> _Holder:
-    pending = holder.pending
-    return replace(holder, pending=pending and replace(pending, turn=swap(pending.turn)))
+def _swapped(pending: Pending | None, swap: Callable[[Turn], Turn]) -> Pending | None:
+    return pending and replace(pending, turn=swap(pending.turn))
 
 
 def _only_renamed(old: Conversation | None, new: Conversation) -> bool:

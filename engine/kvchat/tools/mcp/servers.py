@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
+from kvchat.core.backend import Closing
 from kvchat.core.errors import InputError, missing_extra
 from kvchat.core.messages import ToolSpec
 from kvchat.tools.mcp.config import read_servers
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from kvchat.tools.mcp.connection import Connection
 
 
-class McpServers:
+class McpServers(Closing):
     """Making one only checks the configuration. Entering it starts the servers, all or none."""
 
     def __init__(
@@ -57,9 +58,6 @@ class McpServers:
             self.tools = list(self._gather(connections))
             self._running = starting.pop_all()
         return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def close(self) -> None:
         """End every connection, and every process that was started."""
