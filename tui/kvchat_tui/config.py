@@ -25,16 +25,13 @@ class Config(Checked):
     mcp_servers: dict[str, dict[str, Any]] = Field(default={}, alias="mcpServers")
     theme: Literal["dark", "light"] = "dark"
 
-    @staticmethod
-    def default_path() -> Path:
-        return home("config") / "config.json"
-
     @classmethod
     def load(cls, path: Path | None = None) -> Self:
         """A file that was named must exist. The default one need not."""
-        if path is None and not cls.default_path().exists():
-            return cls()
-        path = path or cls.default_path()
+        if path is None:
+            path = home("config") / "config.json"
+            if not path.exists():
+                return cls()
         value = parse_json(read_text(path).rstrip() or "{}", str(path))
         if not isinstance(value, dict):
             raise InputError(f'{path} should hold an object, such as {{"system": "Be brief."}}.')

@@ -35,7 +35,7 @@ class ChatApp(App[None]):
         Binding("ctrl+p", "command_palette", "Palette", priority=True),
         Binding("ctrl+q", "quit", "Quit", priority=True),
         Binding("ctrl+c", "interrupt", show=False),
-        Binding("ctrl+up", "walk", show=False),
+        Binding("ctrl+up", "focus('transcript')", show=False),
         Binding("pageup", "page(-1)", show=False),
         Binding("pagedown", "page(1)", show=False),
     ]
@@ -108,9 +108,6 @@ class ChatApp(App[None]):
 
     def action_cache(self) -> None:
         self.main.toggle(self.main.cache_panel)
-
-    def action_walk(self) -> None:
-        self.main.transcript.focus()
 
     def action_page(self, direction: int) -> None:
         transcript = self.main.transcript

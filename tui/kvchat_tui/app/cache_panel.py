@@ -23,20 +23,20 @@ class CachePanel(LinesView):
         if inputs == self._shown:
             return
         self._shown = inputs
+        lines = [self._heading("Cache")]
         if session.launch.remote:
-            lines = [self._heading("Cache"), *self._words("The server keeps the cache.")]
+            lines += self._words("The server keeps the cache.")
         else:
-            lines = self._memory(state, info) + self._warm(chat, state, titles)
+            lines += self._memory(state, info) + self._warm(chat, state, titles)
         miss = figures.last_miss(chat.turns) or "None so far."
         lines += [BLANK, self._heading("Last miss"), *self._words(miss), BLANK]
         self.set_lines(lines + self._chart(chat.turns, self.size.height - len(lines) - 2))
 
     def _memory(self, state: CacheState | None, info: ModelInfo | None) -> list[Strip]:
         if not state or not info:
-            return [self._heading("Cache"), *self._words("Nothing is in memory yet.")]
+            return self._words("Nothing is in memory yet.")
         live = figures.size(state.live_tokens * (info.kv_bytes_per_token or 0))
         return [
-            self._heading("Cache"),
             self._pair("Live", f"{state.live_tokens:,} tokens, {live}"),
             self._pair("Snapshots", figures.memory(state)),
         ]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from rich.text import Text
-from textual import events
+from textual import events, on
 from textual.binding import Binding, BindingType
 from textual.message import Message
 from textual.widgets import OptionList, TextArea
@@ -122,9 +122,6 @@ class Composer(TextArea):
     def on_paste(self, event: events.Paste) -> None:
         event.text = self._folded(event.text)
 
-    def on_text_area_changed(self) -> None:
-        self._update_menu()
-
     @property
     def _before_cursor(self) -> str:
         return self.get_text_range((0, 0), self.cursor_location)
@@ -138,6 +135,7 @@ class Composer(TextArea):
         self._folds[fold] = middle
         return text[:_UNFOLDED_ENDS] + fold + text[-_UNFOLDED_ENDS:]
 
+    @on(TextArea.Changed)
     def _update_menu(self) -> None:
         recalled = self._recalled is not None and self.draft == self.sent[self._recalled]
         self._offer([] if recalled else complete(self._before_cursor))

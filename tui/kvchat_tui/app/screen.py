@@ -35,7 +35,7 @@ class ChatScreen(Screen[None]):
         self.bridge = bridge
         self.title_bar = TitleBar()
         self.sidebar = Sidebar(bridge.session)
-        self.transcript = Transcript()
+        self.transcript = Transcript(id="transcript")
         self.cache_panel = CachePanel()
         self.preview = LinesView(id="preview")
         self.menu = Menu(compact=True)
@@ -86,7 +86,7 @@ class ChatScreen(Screen[None]):
             self.read_draft()
         if self._is_new("answering", session.live is not None):
             self.refresh_bindings()
-        self.transcript.set_streaming(session.live is not None)
+        self.transcript.streaming = session.live is not None
         self.transcript.show(self._scene.blocks())
         self.title_bar.show(session)
         self.context_bar.show(session, self._draft.count)

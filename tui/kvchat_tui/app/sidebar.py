@@ -6,7 +6,7 @@ from datetime import date
 from typing import ClassVar
 
 from rich.text import Text
-from textual import work
+from textual import on, work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Vertical
@@ -57,12 +57,10 @@ class Sidebar(Vertical):
         yield self._search
         yield self._list
 
-    def on_input_changed(self) -> None:
-        self.reload()
-
     def on_input_submitted(self) -> None:
         self._list.action_choose("open")
 
+    @on(Input.Changed)
     @work(exclusive=True)
     async def reload(self) -> None:
         found = await asyncio.to_thread(self._session.store.search, self._search.value)

@@ -33,11 +33,9 @@ class Launch:
     def overriding(self, setup: Setup) -> Setup:
         flags = self.flags
         # /tools off switches each tool off by name, which the flag has to undo.
-        builtin = (
-            {tool.spec.name for tool in builtin_tools(Path.cwd())}
-            if flags.builtin_tools and setup.switched
-            else ()
-        )
+        builtin = set()
+        if flags.builtin_tools and setup.switched:
+            builtin = {tool.spec.name for tool in builtin_tools(Path.cwd())}
         return replace(
             setup,
             model=flags.model or setup.model,

@@ -21,7 +21,7 @@ from kvchat import (
     WorkerError,
 )
 from kvchat.chat.conversation import Conversation, Setup
-from kvchat.chat.turn import Pending
+from kvchat.chat.turn import Pending, new_id
 from kvchat.core.backend import LocalBackend
 from kvchat.core.files import notes
 from kvchat.core.terminal import unambiguous
@@ -115,9 +115,9 @@ class Session:
         self._leave()
         self._open(Conversation(self.launch.new_setup))
 
-    def fork(self, length: int | None = None) -> None:
-        twin = self._chat.fork(length)
-        self._open(Conversation(self._forked_setup(), twin.turns, None, twin.id, twin.today))
+    def fork(self, length: int) -> None:
+        turns = self._chat.turns[:length]
+        self._open(Conversation(self._forked_setup(), turns, today=self._chat.today))
         self._save()
 
     def resume(self, chat_id: str) -> None:
@@ -243,7 +243,7 @@ class Session:
         try:
             if not self._log.save(self.conversation):
                 self.front.warn("Another window changed this chat, so this one goes on as a fork.")
-                chat.id = chat.fork().id
+                chat.id = new_id()
                 self.conversation = replace(
                     self.conversation, setup=self._forked_setup(), id=chat.id
                 )

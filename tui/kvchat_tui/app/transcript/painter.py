@@ -33,30 +33,28 @@ class Painter:
         self._growing: tuple[str, MarkdownLines | CodeLines] | None = None
 
     def paint(self, block: blocks.Entry, *, unfolded: bool) -> list[Strip]:
-        if isinstance(block, blocks.Question):
-            return [BLANK, *self._question(block, unfolded)]
-        if isinstance(block, blocks.Horizon):
-            return [
-                BLANK,
-                line((f" ↑ {block.text} ".center(self.width, "╌"), self.colors.prefilled)),
-            ]
-        if isinstance(block, blocks.Answer):
-            return [BLANK, *self._answer(block)]
-        if isinstance(block, blocks.Figures):
-            return indented(self._figures(block), line(("  ", "")))
-        return [BLANK, *indented(self._body(block, unfolded), line(("  ", "")))]
-
-    def _body(self, block: blocks.Entry, unfolded: bool) -> list[Strip]:
+        margin = line(("  ", ""))
         match block:
+            case blocks.Question():
+                return [BLANK, *self._question(block, unfolded)]
+            case blocks.Horizon():
+                rule = f" ↑ {block.text} ".center(self.width, "╌")
+                return [BLANK, line((rule, self.colors.prefilled))]
+            case blocks.Answer():
+                return [BLANK, *self._answer(block)]
+            case blocks.Figures():
+                return indented(self._figures(block), margin)
             case blocks.Thinking():
-                return self._thinking(block, unfolded)
+                body = self._thinking(block, unfolded)
             case blocks.Call():
-                return self._call(block, unfolded)
+                body = self._call(block, unfolded)
             case blocks.Notice():
-                return self._notice(block)
+                body = self._notice(block)
             case blocks.Waiting():
-                return [self._waiting(block.progress, block.beat)]
-        return self._welcome()
+                body = [self._waiting(block.progress, block.beat)]
+            case blocks.Welcome():
+                body = self._welcome()
+        return [BLANK, *indented(body, margin)]
 
     def _question(self, block: blocks.Question, unfolded: bool) -> list[Strip]:
         colors = self.colors
@@ -91,13 +89,12 @@ class Painter:
             ("Thinking" if block.running else "Thought", colors.draft),
             (f" · {words}", colors.muted),
         )
-        if not unfolded and not block.running:
-            return [title]
-        text = block.text.strip()
-        lines = self._aside(
-            text if unfolded else text.rpartition("\n")[2], f"italic {colors.muted}"
-        )
-        return [title, *(lines if unfolded else lines[-2:])]
+        text, style = block.text.strip(), f"italic {colors.muted}"
+        if unfolded:
+            return [title, *self._aside(text, style)]
+        if block.running:
+            return [title, *self._aside(text.rpartition("\n")[2], style)[-2:]]
+        return [title]
 
     def _call(self, block: blocks.Call, unfolded: bool) -> list[Strip]:
         colors, name = self.colors, block.call.name

@@ -11,6 +11,7 @@ from textual import events
 from textual.binding import Binding, BindingType
 from textual.geometry import Region
 from textual.message import Message
+from textual.reactive import reactive
 from textual.selection import Selection
 from textual.strip import Strip
 from textual.widget import Widget
@@ -40,14 +41,15 @@ class Transcript(Widget, can_focus=True):
         Binding("e", "choose('edit')", "Edit"),
         Binding("f", "choose('fork')", "Fork"),
     ]
+    streaming = reactive(False)
 
     @dataclass
     class Chosen(Message):
         action: str
         block: Walkable
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, id: str) -> None:
+        super().__init__(id=id)
         self.blocks: Sequence[Entry] = ()
         self.viewport = Viewport(lambda index: len(self._lines(index)))
         self._chosen: int | None = None
@@ -55,7 +57,6 @@ class Transcript(Widget, can_focus=True):
         self._painter = Painter(80, THEMES["dark"])
         self._painted: dict[int, tuple[Entry, list[Strip]]] = {}
         self._rows: list[Row] = []
-        self._streaming = False
 
     @property
     def chosen(self) -> Walkable | None:
@@ -65,11 +66,6 @@ class Transcript(Widget, can_focus=True):
     def show(self, blocks: Sequence[Entry]) -> None:
         self.blocks = blocks
         self._draw()
-
-    def set_streaming(self, streaming: bool) -> None:
-        if streaming != self._streaming:
-            self._streaming = streaming
-            self.refresh()
 
     def scroll_lines(self, lines: int) -> None:
         self.viewport.scroll(lines)
@@ -82,12 +78,10 @@ class Transcript(Widget, can_focus=True):
         if (selection := self.text_selection) and (span := selection.get_span(y)):
             strip = _inverted(strip, *span)
         # Offsets let the mouse select. They cost too much for lines that a reply keeps moving.
-        strip = strip if self._streaming else strip.apply_offsets(0, y)
-        edges = (
-            line(("▌" if chosen else " ", colors.accent)),
-            line(("▐" if thumb else " ", colors.faint)),
-        )
-        return Strip.join([edges[0], strip, edges[1]]).apply_style(self.rich_style)
+        strip = strip if self.streaming else strip.apply_offsets(0, y)
+        left = line(("▌" if chosen else " ", colors.accent))
+        right = line(("▐" if thumb else " ", colors.faint))
+        return Strip.join([left, strip, right]).apply_style(self.rich_style)
 
     def get_selection(self, selection: Selection) -> tuple[str, str]:
         return selection.extract("\n".join(strip.text.rstrip() for strip, *_ in self._rows)), "\n"
