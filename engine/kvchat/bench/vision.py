@@ -1,7 +1,7 @@
 """Times a question about an image, and reports it in the JSON of AMD's vlm_benchmark.py."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -39,7 +39,7 @@ class VisionPlan:
     prompt: str
     iterations: int
     warmup: int
-    settings: Settings = field(default_factory=Settings)
+    settings: Settings
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,13 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
 import kvchat
 from kvchat.cli import flags
 from kvchat.cli.app import choosing, command
-from kvchat.cli.backends import open_backend
 from kvchat.cli.choices import Choices
 from kvchat.core.errors import InputError
 from kvchat.core.options import DEFAULT_MODEL, EngineOptions
@@ -50,12 +49,17 @@ def chat(
     options = choices.options_over(precision=config.precision)
     snapshots = EngineOptions.of(options).cache_folder
 
+    def open_backend(name: str | None, on_progress: "OnProgress") -> "kvchat.Backend":
+        if endpoint:
+            return kvchat.Remote(endpoint, name)
+        return kvchat.Worker(name or DEFAULT_MODEL, on_progress=on_progress, **options)
+
     store = ChatStore(snapshots=Path(snapshots) if snapshots else None)
     chat_id = store.find(resume) if resume else store.latest() if latest else None
     if latest and not chat_id:
         raise InputError(f"There is no saved chat in {store.folder} to continue.")
     launch = Launch(
-        open_backend=lambda name, on_progress: _open(name, endpoint, on_progress, options),
+        open_backend=open_backend,
         store=store,
         defaults=Setup(
             model=None if endpoint else config.model or DEFAULT_MODEL,
@@ -78,12 +82,3 @@ def chat(
     from kvchat_tui.app import run_app
 
     raise Exit(run_app(launch, config.theme))
-
-
-def _open(
-    model: str | None, endpoint: str | None, on_progress: "OnProgress", options: dict[str, Any]
-) -> "kvchat.Backend":
-    if endpoint:
-        return open_backend(model, endpoint)
-
-    return kvchat.Worker(model or DEFAULT_MODEL, on_progress=on_progress, **options)

@@ -30,7 +30,7 @@ class _Checkpoint(NamedTuple):
 
 
 class GuidedWriter:
-    def __init__(self, decoder: Decoder, matcher: Matcher, faults: Sequence[JsonPath] = ()) -> None:
+    def __init__(self, decoder: Decoder, matcher: Matcher, faults: Sequence[JsonPath]) -> None:
         """`faults` has, for each earlier attempt, the path of the value that was invalid."""
         self._decoder = decoder
         self._matcher = matcher
@@ -47,7 +47,7 @@ class GuidedWriter:
     def text(self) -> str:
         return self._since(self._start).decode(errors="replace")
 
-    async def write(self, show: Callable[[str], None]) -> None:
+    async def write(self, show: Callable[[str], None] | None = None) -> None:
         """Pass the text on, once it won't be taken back. Raises Ended if the tokens run out."""
         decoder, shown = self._decoder, self._start
         characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -57,7 +57,7 @@ class GuidedWriter:
                 # A `3` may yet become `3e-5`.
                 await self._follow_spelling(await self._sample(None))
             # A forced opening waits for the first pass, or it would pass for a quick first token.
-            if decoder.first_token_at or self._matcher.finished:
+            if show and (decoder.first_token_at or self._matcher.finished):
                 show(characters.decode(self._since(shown)))
                 shown = decoder.count
 

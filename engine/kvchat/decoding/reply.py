@@ -1,6 +1,6 @@
 """The course of a reply: thinking, if any; then free text, a guided value or tool calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from kvchat.constraints import Constraint, JsonSchema
@@ -137,7 +137,7 @@ class ReplyWriter:
                 self._emit(Reasoning(shown))
             blank = piece[len(shown) :]
 
-        await self._free_text(scanner, text, show, limit=budget, banned=set(banned))
+        await self._free_text(scanner, text, show, limit=budget, banned=banned)
         self._decoder.write_markup("" if scanner.found else closer)
         self._decoder.write_markup(self._thinking.resume)
 
@@ -220,7 +220,7 @@ class ReplyWriter:
         show: Callable[[str], None],
         *,
         limit: int,
-        banned: set[int] | None = None,
+        banned: Collection[int] = (),
     ) -> None:
         """Unguided text, until the scanner finds a marker or `limit` tokens are written."""
         decoder = self._decoder
@@ -230,7 +230,7 @@ class ReplyWriter:
                 show(scanner.push(text))
                 if scanner.found or decoder.count >= end:
                     break
-                token = await decoder.sample(banned=banned or ())
+                token = await decoder.sample(banned=banned)
                 text = self._shown(token, scanner)
         except Ended:
             show(scanner.held)
@@ -256,7 +256,7 @@ class ReplyWriter:
         # What may yet be taken back isn't shown.
         streams = output.complete and not close
         try:
-            await writer.write(self._show if streams else _ignore)
+            await writer.write(self._show if streams else None)
         except Ended as end:
             if end.finish != "length":
                 raise
@@ -306,7 +306,7 @@ class ReplyWriter:
         matcher = self._model.matchers.for_json(grammar)
         matcher.position = matcher.position.after(trigger.encode()) or matcher.position
         matcher.accept(matcher.encode(beyond.encode()))
-        await GuidedWriter(self._decoder, matcher, self._faults).write(_ignore)
+        await GuidedWriter(self._decoder, matcher, self._faults).write()
 
     def _out_of_tokens(self, goal: str, text: str) -> LengthError:
         self._outcome = replace(self._outcome, finish="length")
@@ -315,7 +315,3 @@ class ReplyWriter:
         if self._reasoning:
             advice += ", or lower the thinking budget"
         return LengthError.of(f"after {most:,} tokens, before {goal}. {advice}.", text)
-
-
-def _ignore(piece: str) -> None:
-    pass

@@ -68,13 +68,12 @@ class Dialect:
             if listed and text[position:start].strip() not in ("", ","):
                 break
             found, position = decoder.raw_decode(text, start)
-            yield (addressed[1], found) if addressed else _name_and_arguments(found)
+            if addressed:
+                yield addressed[1], found
+            else:
+                yield found.get("name"), found.get("arguments", found.get("parameters", {}))
         if listed and not text[position:].lstrip().startswith("]"):
             raise ValueError("the list has no end, or holds something that is no call")
-
-
-def _name_and_arguments(call: dict[str, Any]) -> tuple[Any, Any]:
-    return call.get("name"), call.get("arguments", call.get("parameters", {}))
 
 
 # Also for every template that knows no tools, whose system text then describes them.

@@ -54,9 +54,8 @@ class Vocabulary:
         return text
 
     def encode(self, text: str, *, add_bos: bool = False) -> list[int]:
-        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_bos)[
-            0
-        ].ids
+        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_bos)
+        ids: list[int] = encoding.ids
         return ids
 
     def encode_continuation(self, text: str) -> list[int]:

@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -68,10 +69,10 @@ def open_tools(
 
 def _import_tools(functions: Sequence[str]) -> Iterator[Tool]:
     """A file runs afresh for each scenario, and once for all its functions: they share state."""
-    namespaces: dict[str, dict[str, Any]] = {}
+    import_once = cache(_import)
     for function in functions:
         source, _, name = function.rpartition(":")
-        names = namespaces[source] = namespaces.get(source) or _import(source)
+        names = import_once(source)
         if not callable(found := names.get(name)):
             public = [key for key, value in names.items() if callable(value) and key[0] != "_"]
             raise InputError(f"{source} has no function '{name}'. {suggest(name, public)}")

@@ -132,9 +132,9 @@ class CacheEntry(Strict):
     action: Literal["clear_cache", "restart"]
 
 
-def _step_kind(entry: Any) -> str | None:
-    if not isinstance(entry, dict):
-        return "<text>" if isinstance(entry, str) else None
+def _step_kind(entry: str | dict[str, Any]) -> str:
+    if isinstance(entry, str):
+        return "<text>"
     if "action" not in entry:
         return "<turn>"
     return "<cache>" if entry["action"] in ("clear_cache", "restart") else f"<{entry['action']}>"

@@ -1,5 +1,6 @@
 """Turns a scenario in kvchat's own format into steps, checking all that needs no model."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
@@ -71,7 +72,8 @@ class _Reader:
 
     def _model(self) -> str | None:
         model = self._entry.model
-        if model and (model.startswith(".") or _is_folder(self._locate(model))):
+        # Path.is_dir raises on too long a name.
+        if model and (model.startswith(".") or os.path.isdir(self._locate(model))):  # noqa: PTH112
             return str(self._locate(model).absolute())
         return model
 
@@ -212,13 +214,6 @@ class _Reader:
 
     def _locate(self, name: str) -> Path:
         return self._path.parent / name.replace("\\", "/")
-
-
-def _is_folder(path: Path) -> bool:
-    try:
-        return path.is_dir()
-    except OSError:  # Too long to be a name.
-        return False
 
 
 def _scripted(entry: entries.ScriptedToolEntry) -> Tool:
