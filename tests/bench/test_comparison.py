@@ -1,6 +1,7 @@
 import json
 
 from kvchat.bench.comparison import Timing, table
+from kvchat.bench.peers import Server
 from support.commands import invoke
 
 
@@ -17,7 +18,7 @@ def test_a_ratio_is_of_medians_and_the_mean_is_geometric():
         ("theirs", "b"): [8],
     }
     timings = [
-        Timing(peer, workload, time, 10, 20, time * 2**20)
+        Timing(Server(peer, ()), workload, time, 10, 20, time * 2**20)
         for (peer, workload), times in seconds.items()
         for time in times
     ]

@@ -42,7 +42,7 @@ def test_a_prompt_is_text_a_file_or_random_tokens(tiny, tmp_path):
 
 @pytest.mark.parametrize("recipe", ["oga-cpu", "hf-cpu"])
 def test_a_batch_and_a_reused_generator_write_what_a_plain_run_does(tiny, recipe):
-    with Engine(tiny(), precision="fp32", recipe=recipe) as engine:
+    with Engine(tiny(), precision="fp32", recipe=recipe, disable="snapshots") as engine:
         opened, real_open, runs = [], engine.runtime.open, []
         engine.runtime.open = lambda window: opened.append(window) or real_open(window)
         for change in ({}, {"batch_size": 3}, {"reuse_generator": True, "max_length": 99}):

@@ -102,11 +102,12 @@ def test_a_folder_that_cannot_be_made_fails_no_turn(tiny, tmp_path):
 
 
 def test_the_oldest_go_first_under_the_cap(tiny, tmp_path):
+    options = {"disk_cache": 500_000, "precision": "fp32"}
     for word in ("red", "green", "blue", "grey"):
-        ask(tiny(), tmp_path, f"{word} " * 250, disk_cache=500_000)
+        ask(tiny(), tmp_path, f"{word} " * 250, **options)
     assert sum(path.stat().st_size for path in blocks(tmp_path)) <= 500_000
-    assert ask(tiny(), tmp_path, "blue " * 250, disk_cache=500_000).reused_ratio > 0.9
-    assert ask(tiny(), tmp_path, "red " * 250, disk_cache=500_000).reused_ratio < 0.5
+    assert ask(tiny(), tmp_path, "blue " * 250, **options).reused_ratio > 0.9
+    assert ask(tiny(), tmp_path, "red " * 250, **options).reused_ratio < 0.5
 
 
 def test_processes_share_the_folder_and_the_command_clears_it(tiny, kvchat_home):

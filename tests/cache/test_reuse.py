@@ -78,7 +78,7 @@ def test_switching_chats_restores_and_shares_the_system_prompt(scripted):
 
 
 def test_the_least_recently_used_chat_is_evicted_and_says_so(tiny):
-    with Engine(tiny(), memory_cache=512 * 500, disk_cache=0) as engine:
+    with Engine(tiny(), precision="fp32", memory_cache=512 * 500, disk_cache=0) as engine:
         chats = [Chat(engine, f"{name} " * 200, max_tokens=1) for name in ("red", "blue", "green")]
         for chat in (chats[0], chats[1], chats[0], chats[2]):
             chat.ask("Hi")
@@ -174,7 +174,7 @@ def test_what_is_kept_of_old_requests_is_bounded_and_closing_frees_the_model(tin
     for number in range(20):
         thought = Message("assistant", "A.", reasoning=str(number) * 4_000_000)
         Chat(engine, messages=[Message("user", f"Q{number}"), thought], max_tokens=1).ask("And?")
-    kept = [turn.request.messages[1].reasoning for turn in engine.model.explainer.turns]
+    kept = [turn.request.messages[1].reasoning for turn in engine.model.history().explainer.turns]
     assert 0 < sum(map(len, kept)) <= 16 * 2**20
     runtime = weakref.ref(engine.runtime)
     engine.close()

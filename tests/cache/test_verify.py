@@ -1,7 +1,9 @@
+from dataclasses import replace
+
 import pytest
 
 from kvchat import Chat
-from kvchat.runtime.oga.sequence import ControlledSequence
+from kvchat.runtime.oga.pool import PooledSequence
 
 PLACE = 20
 FAULTS = {
@@ -23,12 +25,13 @@ def test_a_sound_cache_passes(engine, exact, rule):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_one_planted_token_is_found_at_its_position(engine, monkeypatch, fault, exact):
     chat = Chat(engine, exact=exact, max_tokens=4)
-    run = ControlledSequence._run
+    run = PooledSequence._run
 
-    def faulty(sequence, tokens, rows):
-        return run(sequence, tokens if sequence.tokens else FAULTS[fault](tokens), rows)
+    def faulty(sequence, feed):
+        tokens = feed.tokens if sequence.tokens else FAULTS[fault](feed.tokens)
+        return run(sequence, replace(feed, tokens=tokens))
 
     with monkeypatch.context() as patch:
-        patch.setattr(ControlledSequence, "_run", faulty)
+        patch.setattr(PooledSequence, "_run", faulty)
         chat.ask("Tell me about rivers.")
     assert chat.ask("And lakes?", verify=True).verification.first_bad_position == PLACE

@@ -71,10 +71,10 @@ def test_the_length_adapts_to_acceptance_and_to_cost(engine):
             stats.record_pass(len(tokens), size, cost(size))
         for right in outcomes:
             drafter = Drafter(stats, Lookup(vocabulary, prompt))
-            drafter.propose(tokens, 1, 100, None, padded=False)
-            drafter.propose([*tokens, 110 if right else 7], 1, 100, None, padded=False)
+            drafter.propose(tokens, 1, 100, None)
+            drafter.propose([*tokens, 110 if right else 7], 1, 100, None)
         drafter = Drafter(stats, Lookup(vocabulary, prompt))
-        return len(drafter.propose(tokens, 1, 100, None, padded=False))
+        return len(drafter.propose(tokens, 1, 100, None))
 
     def cheap(size):
         return 1 + size / 8
@@ -98,7 +98,7 @@ def test_a_pass_that_stalls_does_not_put_an_end_to_drafts(engine, size):
     drafter = Drafter(DraftStats(), Lookup(vocabulary, prompt))
     for tokens, seconds in [(size, 5.0), (1, 0.01), (size, 5.0), (1, 0.01)]:
         drafter.stats.record_pass(50, tokens, seconds)
-    assert len(drafter.propose(prompt + prompt[:10], 1, 100, None, padded=False)) >= 4
+    assert len(drafter.propose(prompt + prompt[:10], 1, 100, None)) >= 4
 
 
 def test_a_draft_model_saves_passes_and_changes_nothing():

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from kvchat import Engine
-from kvchat.models.control_names import SATURATING_CPU_GRAPH
+from kvchat.models.control_names import BATCHED_GRAPH, SATURATING
 from kvchat.models.convert.architecture import Architecture, UnsupportedError
 from kvchat.models.convert.checkpoint import Checkpoint
 from kvchat.models.source import download
@@ -87,7 +87,7 @@ def test_the_path_for_cpus_without_vnni_gives_the_same_logits(tiny, monkeypatch)
 
 
 def test_the_graph_for_such_cpus_keeps_each_weight_where_it_can_be_made_unsigned(tiny):
-    graph = ir.load(Engine(tiny()).runtime.profile.folder / SATURATING_CPU_GRAPH).graph
+    graph = ir.load(Engine(tiny()).runtime.profile.folder / (SATURATING + BATCHED_GRAPH)).graph
     gemms = [node for node in graph.all_nodes() if node.op_type == "MatMulIntegerToFloat"]
     assert gemms
     assert all(gemm.inputs[1].name in gemm.graph.initializers for gemm in gemms)

@@ -100,7 +100,7 @@ def test_long_tool_arguments_count_towards_where_a_chat_is_cut(engine):
 
 
 def test_a_huge_context_gets_a_bounded_window_and_shows_its_size(tiny):
-    with Engine(tiny(max_position_embeddings=131072)) as engine:
+    with Engine(tiny(max_position_embeddings=131072), precision="fp32") as engine:
         assert Chat(engine).ask("Hi", max_tokens=2).completion_tokens == 2
         assert "window 32,768 tokens, up to 16 MB of KV" in str(engine.info)
         with pytest.raises(InputError, match="at most 131,072"):

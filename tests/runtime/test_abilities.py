@@ -67,7 +67,7 @@ def test_replay_finds_a_token_that_the_device_got_wrong(without, monkeypatch, fa
     with without("snapshots") as engine:
         chat = Chat(engine, max_tokens=2, temperature=0)
         first = chat.ask("One?")
-        (sequence,) = engine.model.cache._live
+        (sequence,) = engine.model.history().cache._live
         append = sequence._append
 
         def faulty(tokens, *, at):

@@ -42,7 +42,7 @@ def test_a_benchmarks_batch_runs_the_adapter(adaptable):
         (benchmark := Benchmark(engine, plan, [5, 6, 7])).cold()
         return benchmark.generated
 
-    with Engine(adaptable, threads=1) as engine:
+    with Engine(adaptable, threads=1, disable="snapshots") as engine:
         assert written(2, "pirate") == written(1, "pirate") != written(2, None)
 
 

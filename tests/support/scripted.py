@@ -23,13 +23,16 @@ class ScriptedEngine(Engine):
         self.prompts = []
         """The text of each prompt so far."""
         self.model.draft_stats = DraftStats(timed=False)
-        real_open = self.runtime.open
-        self.runtime.open = lambda window: self._scripted(real_open(window))
+        self._requests = {}
+        """The script of each sequence's request, and the length of its prompt."""
+        real_open, real_run = self.runtime.open, self.runtime.run
+        self.runtime.open = lambda window: self._watched(real_open(window))
+        self.runtime.run = lambda feeds: list(map(self._scripted, feeds, real_run(feeds)))
 
-    def _scripted(self, sequence):
+    def _watched(self, sequence):
         """Each request begins with `adapt`, and then reserves room for its prompt and a token."""
-        real_adapt, real_reserve, real_run = sequence.adapt, sequence.reserve, sequence._run
-        request = SimpleNamespace()
+        real_adapt, real_reserve = sequence.adapt, sequence.reserve
+        request = self._requests[sequence] = SimpleNamespace(start=0)
 
         def adapt(adapter):
             real_adapt(adapter)
@@ -41,19 +44,18 @@ class ScriptedEngine(Engine):
             request.start = request.start or length - 1
             real_reserve(length)
 
-        def run(tokens, rows):
-            real_run(tokens, rows)
-            whole = sequence.tokens + tokens
-            if request.is_new and len(whole) - rows + 1 >= request.start:
-                request.is_new = False
-                self.prompts.append(self.template.vocabulary.decode(whole[: request.start]))
-            ends = range(len(whole) - rows + 1, len(whole) + 1)
-            return np.stack(
-                [self._logits(request.script, whole[request.start : end]) for end in ends]
-            )
-
-        sequence.adapt, sequence.reserve, sequence._run = adapt, reserve, run
+        sequence.adapt, sequence.reserve = adapt, reserve
         return sequence
+
+    def _scripted(self, feed, outcome):
+        if isinstance(outcome, Exception):
+            return outcome
+        request, whole = self._requests[feed.sequence], feed.sequence.tokens
+        if request.is_new and len(whole) - feed.rows + 1 >= request.start:
+            request.is_new = False
+            self.prompts.append(self.template.vocabulary.decode(whole[: request.start]))
+        ends = range(len(whole) - feed.rows + 1, len(whole) + 1)
+        return np.stack([self._logits(request.script, whole[request.start : end]) for end in ends])
 
     def _tokens(self, script):
         tokens = []

@@ -88,11 +88,9 @@ def _write(path, value):
 
 
 class _EmbeddedDecoder(DecoderWriter):
-    """Takes embeddings, and gives logits for every position, as the builder's decoders do."""
+    """Takes embeddings, as the builder's decoders do."""
 
     def _input(self, value):
-        if value.name == names.TAIL:
-            return self._writer.constant([2**31])
         if value.name == "input_ids":
             value = declare("inputs_embeds", _FLOAT, ["batch", "positions", self._shape.hidden])
         return super()._input(value)

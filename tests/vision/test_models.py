@@ -119,7 +119,7 @@ def test_with_the_processor_text_keeps_the_cache_and_an_image_rebuilds_and_says_
     assert retried.text == first.text and retried.prefilled_tokens == 1
     assert min(follow_up.reused_tokens, edited.reused_tokens) >= first.prompt_tokens
 
-    (live,) = gemma.model.cache._live
+    (live,) = gemma.model.history().cache._live
     ids = [*live.tokens, 100]
     warm = live.feed(ids[-1:])[-1]
     cold = run_alone(Stepper(gemma.runtime.open(256), ids, limit=256).logits())

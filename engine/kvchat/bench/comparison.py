@@ -5,20 +5,23 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from multiprocessing import get_context
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 from time import perf_counter
 
 from kvchat.bench.memory import peak_memory
-from kvchat.bench.peers import Peer
+from kvchat.bench.peers import Peer, Server
 from kvchat.chat.chat import Chat
 from kvchat.core.errors import TurnError
 from kvchat.scenario.loader import load
 from kvchat.scenario.runner import Runner
+from kvchat.scenario.suite import Stopped, play_all
+
+_CLIENTS = 16
 
 
 @dataclass(frozen=True)
 class Timing:
-    peer: str
+    peer: Peer
     workload: str
     seconds: float
     prefilled_tokens: int
@@ -37,52 +40,50 @@ def compare(peers: Sequence[Peer], workloads: Sequence[Path], rounds: int) -> It
 
 def time_workload(peer: Peer, workload: Path) -> Timing:
     scenarios = load(workload)
-    with peer.start() as (backend, process):
+    clients = min(len(scenarios), _CLIENTS) if isinstance(peer, Server) else 1
+    with peer.start(clients) as (backend, process):
         for output in (None, {"type": "boolean"}):  # What only a first request pays for.
             Chat(backend, "Warm up.").ask("Ready?", output=output, max_tokens=8, temperature=0)
         records = []
-        with Runner(backend, settings={"exact": False} | peer.settings) as runner:
+        with Runner(backend, settings=peer.settings, share_cache=True) as runner:
             began = perf_counter()
-            for scenario in scenarios:
-                for record in runner.play(scenario):
-                    if record.error:
-                        raise TurnError(f"{peer.name} failed on {workload.name}: {record.error}")
-                    records.append(record)
+            for outcome in play_all(runner, scenarios, clients):
+                if isinstance(outcome, Stopped) or outcome.error:
+                    raise TurnError(f"{peer.name} failed on {workload.name}: {outcome.error}")
+                records.append(outcome)
             seconds = perf_counter() - began
-        memory = peak_memory(process)
+        memory = sum(map(peak_memory, (process, *process.children(recursive=True))))
     prefilled = sum(record.prefilled_tokens or 0 for record in records)
     written = sum(record.completion_tokens or 0 for record in records)
-    return Timing(peer.name, workload.stem, seconds, prefilled, written, memory)
+    return Timing(peer, workload.stem, seconds, prefilled, written, memory)
 
 
 def table(timings: Sequence[Timing]) -> Iterator[str]:
     """Markdown: median seconds, each with its ratio to the first peer's, then token counts."""
-    peers = list(dict.fromkeys(timing.peer for timing in timings))
+    names = list(dict.fromkeys(timing.peer.name for timing in timings))
     workloads = list(dict.fromkeys(timing.workload for timing in timings))
-
-    def middle(peer: str, figure: str) -> list[float]:
-        own = [timing for timing in timings if timing.peer == peer]
-        return [
-            median(getattr(timing, figure) for timing in own if timing.workload == name)
-            for name in workloads
-        ]
+    rows = {name: [_best(timings, name, workload) for workload in workloads] for name in names}
 
     yield from _heading("Seconds (ratio)", *workloads, "Geometric mean", "Peak MB")
-    for peer in peers:
-        seconds = middle(peer, "seconds")
-        ratios = [
-            ours / first for ours, first in zip(seconds, middle(peers[0], "seconds"), strict=True)
-        ]
-        cells = (f"{time:.2f} ({ratio:.2f})" for time, ratio in zip(seconds, ratios, strict=True))
-        memory = max(middle(peer, "peak_bytes")) / 2**20
-        yield _row(peer, *cells, f"{geometric_mean(ratios):.2f}", f"{memory:,.0f}")
+    for name, row in rows.items():
+        pairs = zip(row, rows[names[0]], strict=True)
+        times = [(ours.seconds, ours.seconds / first.seconds) for ours, first in pairs]
+        cells = (f"{seconds:.2f} ({ratio:.2f})" for seconds, ratio in times)
+        mean = geometric_mean(ratio for _, ratio in times)
+        memory = max(timing.peak_bytes for timing in row) / 2**20
+        yield _row(name, *cells, f"{mean:.2f}", f"{memory:,.0f}")
     yield ""
     yield from _heading("Tokens prefilled + written", *workloads)
-    for peer in peers:
-        counts = zip(
-            middle(peer, "prefilled_tokens"), middle(peer, "completion_tokens"), strict=True
-        )
-        yield _row(peer, *(f"{read:.0f} + {written:.0f}" for read, written in counts))
+    for name, row in rows.items():
+        yield _row(name, *(f"{one.prefilled_tokens} + {one.completion_tokens}" for one in row))
+
+
+def _best(timings: Sequence[Timing], name: str, workload: str) -> Timing:
+    """The round with the median time. Where peers share a name, that of the fastest."""
+    own = [one for one in timings if (one.peer.name, one.workload) == (name, workload)]
+    own.sort(key=lambda timing: timing.seconds)
+    variants = ([other for other in own if other.peer == timing.peer] for timing in own)
+    return min((rounds[len(rounds) // 2] for rounds in variants), key=lambda one: one.seconds)
 
 
 def _heading(*names: str) -> list[str]:

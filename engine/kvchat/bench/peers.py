@@ -5,7 +5,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from http.client import HTTPConnection
 from pathlib import Path
@@ -19,7 +19,6 @@ from kvchat.core.backend import Backend, ModelInfo
 from kvchat.core.errors import KvchatError, SetupError
 from kvchat.core.events import Done, Event, Reply, Text
 from kvchat.core.request import Request
-from kvchat.engine import Engine
 from kvchat.prompt.template import Template
 from kvchat.remote import Remote
 
@@ -28,36 +27,26 @@ _START_SECONDS = 300
 
 
 @dataclass(frozen=True)
-class Kvchat:
-    name: str
-    model: str
-    options: dict[str, Any] = field(default_factory=dict)
-    settings: dict[str, Any] = field(default_factory=dict)
+class Server:
+    """A program that takes --host and --port, and answers at /health and /v1."""
 
-    @contextmanager
-    def start(self) -> Running:
-        with (
-            TemporaryDirectory() as folder,
-            Engine(self.model, **self.options | dict[str, Any](cache_folder=folder)) as engine,
-        ):
-            yield engine, psutil.Process()
-
-
-@dataclass(frozen=True)
-class LlamaServer:
     name: str
     command: tuple[str, ...]
+    """In it, {slots} stands for the number of clients, and {folder} for an empty folder."""
     settings: dict[str, Any] = field(default_factory=dict)
 
     @contextmanager
-    def start(self) -> Running:
+    def start(self, clients: int) -> Running:
         with socket.create_server(("127.0.0.1", 0)) as placeholder:
             port = placeholder.getsockname()[1]
-        command = [*self.command, "--host", "127.0.0.1", "--port", str(port)]
         with ExitStack() as stack:
+            folder = stack.enter_context(TemporaryDirectory(ignore_cleanup_errors=True))
+            words = [word.replace("{slots}", str(clients)) for word in self.command]
+            command = [word.replace("{folder}", folder) for word in words]
+            command += ["--host", "127.0.0.1", "--port", str(port)]
             log = stack.enter_context(TemporaryFile())
             server = stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log))
-            stack.callback(server.kill)
+            stack.callback(_kill, psutil.Process(server.pid))
             deadline = time.monotonic() + _START_SECONDS
             while (remote := _connect(port)) is None:
                 if server.poll() is not None or time.monotonic() > deadline:
@@ -75,11 +64,17 @@ class PlainLoop:
     settings: dict[str, Any] = field(default_factory=dict)
 
     @contextmanager
-    def start(self) -> Running:
+    def start(self, clients: int) -> Running:
         yield _PlainBackend(self.folder), psutil.Process()
 
 
-Peer = Kvchat | LlamaServer | PlainLoop
+Peer = Server | PlainLoop
+
+
+def _kill(server: psutil.Process) -> None:
+    with suppress(psutil.Error):
+        for process in (*server.children(recursive=True), server):
+            process.kill()
 
 
 def _connect(port: int) -> Remote | None:

@@ -1,6 +1,6 @@
 """Hands out a sequence that already holds the longest known prefix of a prompt."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kvchat.cache import disk
@@ -20,6 +20,7 @@ from kvchat.runtime.base import KV, Adapter, Runtime, Sequence
 from kvchat.runtime.vision import FIRST_IMAGE_ID, images_end
 
 _MAX_LIVE = 4
+_WORTH_WAITING = 8  # Fewer tokens than this are quicker to compute twice than to wait a pass for.
 _WORTH_A_FILE = 4  # Fewer tokens than this are quicker to compute than to read.
 _SHARE_FOR_ONE_CHAT = 7 / 8  # Of the disk budget, so that a long chat never evicts its own start.
 _IMAGE_OBSTACLE = "OGA can neither add an image to a sequence nor cut one off"
@@ -50,8 +51,8 @@ class Lease:
     kind: CacheKind = "cold"
     obstacle: str = ""
     """What kept the runtime from using more of what was live."""
-    shared_tokens: int = 0
-    """How much of the sequence other requests may copy while this one runs."""
+    prompt: Tokens = field(default_factory=lambda: as_tokens([]))
+    """What other requests may copy from the sequence while this one runs."""
     revoked: bool = False
     """Whether the cache was cleared meanwhile, so that nothing of this request may stay."""
 
@@ -74,12 +75,10 @@ class Cache:
         self._runtime = runtime
         self._live: dict[Sequence, Lease] = {}
         """The idle sequences, each with its last lease. The most recently used is last."""
-        self._leased: set[Lease] = set()
+        self._leased: list[Lease] = []
         self._boundaries = Boundaries(control_tokens)
         self.memory = MemoryStore(memory)
-        profile = runtime.profile
-        shape = (2 * profile.layers, profile.kv_heads, profile.head_size)
-        self._disk = disk.DiskStore(folder, disk_budget, shape)
+        self._disk = disk.DiskStore(folder, disk_budget, runtime.profile)
 
     def take(
         self, ids: list[int], window: int, namespace: Namespace, owner: str, *, reuse: bool
@@ -89,7 +88,7 @@ class Cache:
         The last token is never reused, since the reply needs the logits that follow it.
         """
         wanted = as_tokens(ids[:-1] if reuse else [])
-        self._save_running_prompts()
+        self._save_running_prompt(wanted, namespace)
         if namespace.scope:
             # Cut first, so that nothing below depends on what lies beyond the boundary.
             known = self.known_length(wanted, namespace, on_disk=True)
@@ -107,9 +106,18 @@ class Cache:
         if reused < len(sequence.tokens):
             sequence.truncate(reused)
         lease = Lease(sequence, namespace, owner, reused, kind if reused else "cold", obstacle)
-        lease.shared_tokens = len(ids) if reuse else 0
-        self._leased.add(lease)
+        lease.prompt = as_tokens(ids if reuse else [])
+        self._leased.append(lease)
         return lease
+
+    def is_coming(self, prompt: Tokens, namespace: Namespace) -> bool:
+        """Whether a running request has yet to compute a prefix that this prompt could reuse."""
+        for lease, shared in self._running_prompts(prompt[:-1], namespace):
+            worth = len(lease.sequence.tokens) + _WORTH_WAITING
+            # How long a request waits must give away no more than what it reuses does.
+            if shared >= worth and self.shareable(prompt, namespace, shared) >= worth:
+                return True
+        return False
 
     def save(self, lease: Lease, prompt_tokens: int, *, on_disk: int | None = None) -> None:
         """Snapshot whatever of the sequence isn't stored yet, or on disk only its first tokens."""
@@ -126,7 +134,7 @@ class Cache:
                 self._save_on_disk(lease, keys)
 
     def release(self, lease: Lease) -> None:
-        self._leased.discard(lease)
+        self._leased.remove(lease)
         if lease.revoked:
             lease.sequence.close()
             return
@@ -183,12 +191,26 @@ class Cache:
         checksum = namespace.adapter.checksum if namespace.adapter else ""
         return repr((self._runtime.identity, namespace.scope, namespace.exact, checksum))
 
-    def _save_running_prompts(self) -> None:
+    def _running_prompts(self, tokens: Tokens, namespace: Namespace) -> list[tuple[Lease, int]]:
+        """Each running request that these tokens may copy from, and how far they agree."""
+        if not (self._runtime.abilities.snapshots and self.memory.budget):
+            return []
+        return [
+            (lease, shared_length(lease.prompt, tokens))
+            for lease in self._leased
+            if lease.namespace in namespace.readable and not lease.revoked
+        ]
+
+    def _save_running_prompt(self, wanted: Tokens, namespace: Namespace) -> None:
         """Requests that arrive together often share a prefix, which only the first need compute."""
-        for lease in self._leased if self._runtime.abilities.snapshots else ():
-            if not lease.revoked:
-                tokens = as_tokens(lease.sequence.tokens[: lease.shared_tokens])
-                self._save_in_memory(lease, list(chain(self._root(lease.namespace), tokens)))
+        computed = {
+            lease: min(shared, len(lease.sequence.tokens))
+            for lease, shared in self._running_prompts(wanted, namespace)
+        }
+        if computed:
+            best = max(computed, key=computed.__getitem__)
+            tokens = best.prompt[: computed[best]]
+            self._save_in_memory(best, list(chain(self._root(best.namespace), tokens)))
 
     def _save_in_memory(self, lease: Lease, keys: list[BlockKey]) -> None:
         per_token = self._runtime.profile.kv_bytes_per_token

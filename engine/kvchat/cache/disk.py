@@ -25,6 +25,7 @@ from xxhash import xxh3_64_hexdigest, xxh3_128
 
 from kvchat.cache.blocks import BLOCK_TOKENS, Block, BlockKey, Tokens, name_of, shared_length
 from kvchat.core.files import deleting, home
+from kvchat.models.profile import Profile
 from kvchat.runtime.base import KV
 
 _HEADER = struct.Struct("<8s16sI")
@@ -60,11 +61,10 @@ def clear(folder: Path | None = None, owner: str | None = None) -> None:
 
 
 class DiskStore:
-    def __init__(self, folder: Path, budget: int, kv_shape: tuple[int, int, int]) -> None:
-        """`kv_shape` is a block's shape without its positions."""
+    def __init__(self, folder: Path, budget: int, profile: Profile) -> None:
         self.folder = folder
         self.budget = budget
-        self._kv_shape = kv_shape
+        self._profile = profile
         self._headers: dict[str, Tokens] = {}
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="kvchat-snapshots")
         self._waiting: deque[tuple[Future[None], Block]] = deque()
@@ -86,10 +86,10 @@ class DiskStore:
     def load(self, source: Block | Path) -> KV | None:
         if isinstance(source, Block):
             return source.kv
-        parts, heads, size = self._kv_shape
+        profile = self._profile
         with suppress(OSError, ValueError, struct.error), source.open("rb") as file:
             _, checksum, count = _HEADER.unpack(file.read(_HEADER.size))
-            kv = np.empty((parts, heads, min(count, BLOCK_TOKENS), size), np.float32)
+            kv = np.empty(profile.kv_shape(min(count, BLOCK_TOKENS)), profile.kv_type)
             file.seek(8 * count, os.SEEK_CUR)
             whole = file.readinto(kv.data) == kv.nbytes
             if whole and _checksum(source.name.partition(".")[0], kv) == checksum:

@@ -97,7 +97,10 @@ def bench(
     check_outputs({"a benchmark's figures": output}, [prompt_file])
     counts = _lengths(lengths or ["16"])
 
-    with open_engine(model, **choices.options_over(disk_cache=0)) as engine:
+    options = choices.options_over(disk_cache=0)
+    if batch_size > 1:  # This measures OGA's own batch, which runs on the plain graph.
+        options["disable"] = "snapshots"
+    with open_engine(model, **options) as engine:
         tell(engine.info)
         settings = kvchat.Settings.merged(choices.settings)
         window = settings.window or (engine.info.window if max_length == -1 else max_length)

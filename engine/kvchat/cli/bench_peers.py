@@ -1,5 +1,8 @@
-"""`kvchat bench-peers`: whole conversations, timed beside llama-server and a plain OGA loop."""
+"""`kvchat bench-peers`: whole conversations, timed beside other servers and a plain OGA loop."""
 
+import os
+import shlex
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -40,6 +43,14 @@ def bench_peers(
             help=f"Flags for one more run of each GGUF. Repeatable. [default: {_SPECULATION}]",
         ),
     ] = None,
+    server: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=COMMAND",
+            help="Another server, to be given --host and --port. {slots} stands for the number of "
+            "clients. Repeatable: of those with one name, the fastest on each workload counts.",
+        ),
+    ] = None,
     oga: Annotated[
         Path | None, Option(metavar="FOLDER", help="A builder-made model for the plain loop.")
     ] = None,
@@ -52,7 +63,7 @@ def bench_peers(
 ) -> None:
     """Time scenarios beside other programs, and print ratios."""
     from kvchat.bench.comparison import compare, table
-    from kvchat.bench.peers import Kvchat, PlainLoop
+    from kvchat.bench.peers import PlainLoop, Server
     from kvchat.core.options import DEFAULT_MODEL
     from kvchat.scenario.loader import load
     from kvchat.scenario.runner import DEFAULTS
@@ -63,16 +74,18 @@ def bench_peers(
     named = [scenario.model for workload in workloads for scenario in load(workload)]
     peers: list[Peer] = []
     for extra in ([], *([pair] for pair in also or ())):
-        choices = choose([*(sets or ()), *extra])
-        options, settings = choices.options, choices.overrides(DEFAULTS)
-        name = " ".join(["kvchat", *extra])
-        peers.append(Kvchat(name, model or named[0] or DEFAULT_MODEL, options, settings))
+        pairs = [*(sets or ()), *extra]
+        settings = choose(pairs).overrides(DEFAULTS)
+        words = [sys.executable, "-m", "kvchat", "serve", "-m", model or named[0] or DEFAULT_MODEL]
+        words += [f"--set={pair}" for pair in ("cache_folder={folder}", *pairs)]
+        peers.append(Server(" ".join(["kvchat", *extra]), tuple(words), settings))
     peers += _llama_servers(llama_server, gguf or [], speculation or [_SPECULATION])
+    peers += map(_other_server, server or ())
     peers += [PlainLoop("plain OGA", oga)] if oga else []
 
     timings = []
     for timing in compare(peers, workloads, rounds):
-        tell(f"{timing.workload}, {timing.peer}: {timing.seconds:.2f} s")
+        tell(f"{timing.workload}, {timing.peer.name}: {timing.seconds:.2f} s")
         timings.append(timing)
     print("\n".join(table(timings)))
 
@@ -80,16 +93,31 @@ def bench_peers(
 def _llama_servers(program: str, models: list[Path], speculations: list[str]) -> "list[Peer]":
     from shutil import which
 
-    from kvchat.bench.peers import LlamaServer
+    from kvchat.bench.peers import Server
 
     if models and not which(program):
         raise InputError(f"There is no program '{program}'. Name it with --llama-server.")
     servers: list[Peer] = []
     for model in models:
-        name, command = f"llama-server {model.stem}", (program, "-m", str(model))
-        servers.append(LlamaServer(name, command))
+        name, command = f"llama-server {model.stem}", (program, "-m", str(model), "-np", "{slots}")
+        servers.append(Server(name, command))
         for number, extra in enumerate(speculations, 1):
             label = "speculation" if len(speculations) == 1 else f"speculation {number}"
             if extra:
-                servers.append(LlamaServer(f"{name}, {label}", (*command, *extra.split())))
+                servers.append(Server(f"{name}, {label}", (*command, *extra.split())))
     return servers
+
+
+def _other_server(given: str) -> "Peer":
+    from shutil import which
+
+    from kvchat.bench.peers import Server
+
+    name, _, line = given.partition("=")
+    try:
+        words = [word.strip('"') for word in shlex.split(line, posix=os.name == "posix")]
+    except ValueError as error:
+        raise InputError(f"Can't read the command of --server {name}: {error}.") from None
+    if not words or not which(words[0]):
+        raise InputError(f"--server takes NAME=COMMAND, and '{given}' names no program.")
+    return Server(name, tuple(words))

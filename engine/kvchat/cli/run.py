@@ -15,7 +15,7 @@ from kvchat.cli.backends import open_backend
 from kvchat.cli.choices import Choices
 from kvchat.cli.console import progress_bar, tell
 from kvchat.cli.outputs import check_outputs, empty_if_it_holds
-from kvchat.core.errors import InputError, KvchatError
+from kvchat.core.errors import InputError
 from kvchat.core.files import write_text
 
 if TYPE_CHECKING:
@@ -53,6 +53,16 @@ def run(
     junit: Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML.")] = None,
     limit: Annotated[
         int | None, Option(min=1, metavar="N", help="Run only the first N scenarios.")
+    ] = None,
+    jobs: Annotated[
+        int | None,
+        Option(
+            "-j",
+            "--jobs",
+            min=1,
+            metavar="N",
+            help="Play at most N scenarios at once. 1 gives undisturbed timings.",
+        ),
     ] = None,
     replay: Annotated[
         bool, Option("--replay", help="Answer the turns that have a given answer, too.")
@@ -111,7 +121,7 @@ def run(
         )
         stack.enter_context(runner)
         file = results and stack.enter_context(closing(ResultsFile(results, trace=trace)))
-        played = stack.enter_context(closing(_play_all(runner, scenarios, stopped)))
+        played = stack.enter_context(closing(_play_all(runner, scenarios, jobs, stopped)))
         try:
             for record in played:
                 if file:
@@ -186,13 +196,17 @@ def _check_trust(scenarios: "list[Scenario]", *, allow_code: bool, approve_tools
 
 
 def _play_all(
-    runner: "Runner", scenarios: "list[Scenario]", stopped: dict[str, str]
+    runner: "Runner", scenarios: "list[Scenario]", jobs: int | None, stopped: dict[str, str]
 ) -> "Generator[Record, None, None]":
     """A scenario that can't go on is entered in `stopped`, and the next one plays."""
-    for scenario in scenarios:
-        try:
-            yield from runner.play(scenario)
-        except KvchatError as error:
-            if str(error) not in stopped.values():
-                tell(f"error: {scenario.name}: {error}")
-            stopped[scenario.name] = str(error)
+    from kvchat.scenario.suite import Stopped, play_all
+
+    with closing(play_all(runner, scenarios, jobs)) as outcomes:
+        for outcome in outcomes:
+            if not isinstance(outcome, Stopped):
+                yield outcome
+                continue
+            name, cause = outcome.scenario.name, str(outcome.error)
+            if cause not in stopped.values():
+                tell(f"error: {name}: {cause}")
+            stopped[name] = cause

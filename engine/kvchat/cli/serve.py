@@ -41,7 +41,7 @@ def serve(
     allow_origin: Annotated[
         list[str] | None, Option(metavar="URL", help="A web page that may call. Repeatable.")
     ] = None,
-    queue: Annotated[int, Option(min=0, metavar="N", help="Hold at most N + 1 requests.")] = 16,
+    queue: Annotated[int, Option(min=0, metavar="N", help="Hold at most N + 1 requests.")] = 64,
 ) -> None:
     """Serve a model through an OpenAI-compatible API."""
     try:

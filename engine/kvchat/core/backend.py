@@ -23,6 +23,10 @@ class ModelInfo:
     kv_bytes_per_token: int | None = None
     tokenizer_file: Path | None = None
     reads_images: bool | None = None
+    slots: int | None = None
+    """The most requests that run at once."""
+    batches: bool | None = None
+    """Whether those share their passes, and so are faster together than one after another."""
 
     def __str__(self) -> str:
         parts = [self.name, self.precision, self.device]
@@ -69,6 +73,8 @@ class LocalBackend(Protocol):
     def clear_cache(self, chat_id: str | None = None) -> None: ...
 
     def reopen_cache(self, folder: str | Path | None = None) -> None: ...
+
+    def close_cache(self, folder: Path) -> None: ...
 
 
 class Closing(Protocol):

@@ -36,6 +36,8 @@ class EngineOptions:
     """None follows the recipe, or else the model's own config."""
     threads: int | None = None
     """None is one for each physical core."""
+    slots: int | None = None
+    """The most requests that run at once. None follows from the machine's memory."""
     draft_model: str | Path | None = None
     """A small model with the same tokenizer, which guesses tokens ahead."""
     adapters: Sequence[str | Path] = ()
@@ -52,7 +54,7 @@ class EngineOptions:
     """Where those snapshots go, in place of kvchat's own folder."""
 
     def __post_init__(self) -> None:
-        for name, least in (("threads", 1), ("memory_cache", 0), ("disk_cache", 0)):
+        for name, least in (("threads", 1), ("slots", 1), ("memory_cache", 0), ("disk_cache", 0)):
             value = getattr(self, name)
             if value is not None and not (type(value) is int and value >= least):
                 unit = "bytes" if name.endswith("cache") else name

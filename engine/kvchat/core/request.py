@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from datetime import date
+from pathlib import Path
 
 from kvchat.core.constraint import Constraint
 from kvchat.core.errors import InputError, JsonPath, suggest
@@ -30,6 +31,11 @@ class Request:
     """Requests share KV only within a scope. The empty one is the user's own.
 
     Any other may have several people in it, so there only whole messages and blocks are shared.
+    """
+    cache_folder: Path | None = None
+    """Requests that name a folder have a cache apart from the engine's, with its snapshots there.
+
+    It has budgets of its own, so what it holds never depends on other requests.
     """
     faults: tuple[JsonPath, ...] = ()
     """Where each earlier answer failed a check of the caller's. Those values are drawn anew."""

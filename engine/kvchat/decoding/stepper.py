@@ -2,7 +2,7 @@
 
 Callers only push tokens and ask for the logits that follow them. A pass runs when logits are
 needed, and carries every token that is still waiting plus a draft of what may come next. Tokens
-that a grammar forced, drafts and exact mode's padding therefore need no code of their own.
+that a grammar forced, and drafts, therefore need no code of their own.
 """
 
 from collections.abc import Callable
@@ -94,19 +94,17 @@ class Stepper:
         if self._drafter is None:
             return []
         waiting = len(self.tokens) - self.computed
+        feeds = self._sequence.last_pass_feeds
         room = self._limit - len(self.tokens) - 1
-        return self._drafter.propose(self.tokens, waiting, room, matcher, padded=self._exact)
+        return self._drafter.propose(self.tokens, waiting, room, matcher, feeds=feeds)
 
     async def _pass(self, end: int, draft: list[int]) -> None:
         if not self.passes:
             self._on_prefill(self.computed)
-        # A single row takes other kernels than several do, and they round differently. So in
-        # exact mode a pass with no draft gets one token of padding, which is dropped afterwards.
-        draft = draft or ([0] if self._exact else [])
         fed = self.tokens[self.computed : end] + draft
         self._sequence.truncate(self.computed)
         self._sequence.reserve(end + len(draft))
-        self._rows = await Feed(self._sequence, fed, rows=len(draft) + 1)
-        if self._drafter:
+        self._rows = await Feed(self._sequence, fed, len(draft) + 1, self._exact, not self.passes)
+        if self._drafter and self._sequence.last_pass_feeds == 1:
             self._drafter.stats.record_pass(end, len(fed), self._sequence.last_pass_seconds)
         self.computed = self._rows_follow = end

@@ -1,6 +1,7 @@
 """A loaded model and its cache, as a program sees them."""
 
 import threading
+from collections import deque
 from collections.abc import Generator
 from contextlib import suppress
 from pathlib import Path
@@ -12,14 +13,16 @@ from kvchat.core.events import Event, OnProgress
 from kvchat.core.options import DEFAULT_MODEL, EngineOptions
 from kvchat.core.request import Request
 from kvchat.engine.generation import Generation
+from kvchat.engine.job import Job
 from kvchat.engine.loaded import LoadedModel
 from kvchat.engine.scheduler import Scheduler
+from kvchat.engine.streams import Streams
 from kvchat.prompt.template import Template
 from kvchat.runtime.base import Runtime
 
 
 class Engine(Closing):
-    """Threads may share it. Their requests take turns, pass by pass."""
+    """Threads may share it. Their requests run together, and share passes where they can."""
 
     def __init__(
         self,
@@ -32,7 +35,7 @@ class Engine(Closing):
         self.options = EngineOptions.of(options)
         self._loaded: LoadedModel | None = LoadedModel(model, self.options, on_progress)
         self.info = self.model.info
-        self.scheduler = Scheduler(self.runtime, self.model.slots)
+        self.streams = Streams(Scheduler(self.runtime, self.info.slots or 1))
 
     @property
     def model(self) -> LoadedModel:
@@ -52,14 +55,16 @@ class Engine(Closing):
         self, request: Request, cancel: threading.Event | None = None
     ) -> Generator[Event, None, None]:
         """Stream one reply. See Backend for the contract."""
-        yield from self.scheduler.stream(
-            Generation(self.model, request, cancel or threading.Event())
-        )
+        cancel = cancel or threading.Event()
+        events: deque[Event] = deque()
+        work = Generation(self.model, cancel).reply(request, events.append)
+        yield from self.streams.open(Job(work, events, cancel))
 
     def cache_state(self) -> CacheState:
-        with self.scheduler.paused():
-            cache, memory = self.model.cache, self.model.cache.memory
-            latest = {turn.request.chat_id: turn for turn in self.model.explainer.turns}
+        with self.streams.paused():
+            history = self.model.history()
+            cache, memory = history.cache, history.cache.memory
+            latest = {turn.request.chat_id: turn for turn in history.explainer.turns}
             warm = {
                 chat: cache.known_length(turn.tokens, turn.namespace, on_disk=False)
                 for chat, turn in latest.items()
@@ -69,19 +74,24 @@ class Engine(Closing):
 
     def clear_cache(self, chat_id: str | None = None) -> None:
         """Forget what is cached, on disk too: everything, or what one chat stored."""
-        with self.scheduler.paused():
-            self.model.cache.clear(chat_id)
-            self.model.forget(chat_id)
+        with self.streams.paused():
+            self.model.history().clear(chat_id)
+            self.model.forget_images()
 
     def reopen_cache(self, folder: str | Path | None = None) -> None:
         """Lose all that isn't on disk, as a restart would, and go on with this snapshot folder."""
-        with self.scheduler.paused():
-            self.model.cache.close()
-            self.model.open_cache(folder)
+        with self.streams.paused():
+            self.model.close_history(None)
+            self.model.own_folder = folder or self.options.cache_folder
+
+    def close_cache(self, folder: Path) -> None:
+        """Free the cache of the requests that name this `cache_folder`. Its files stay."""
+        with self.streams.paused():
+            self.model.close_history(folder)
 
     def close(self) -> None:
         """Finish writing snapshots, and free the model. Replies that are under way fail."""
-        with suppress(InputError), self.scheduler.paused():
-            self.scheduler.close()
-            self.model.cache.close()
+        with suppress(InputError), self.streams.paused():
+            self.streams.close()
+            self.model.close()
             self._loaded = None

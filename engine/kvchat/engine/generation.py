@@ -1,30 +1,26 @@
-"""One request on its way through the engine: prompt, cache, prefill, reply.
-
-The request is a coroutine that pauses wherever it needs a pass. No event loop is involved: the
-scheduler runs the pass, and resumes it with the logits.
-"""
+"""One request on its way through the engine: prompt, cache, prefill, reply."""
 
 import threading
-from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from time import perf_counter
 
-from kvchat.cache.blocks import as_tokens
+from kvchat.cache.blocks import Tokens, as_tokens
 from kvchat.cache.cache import Lease, Namespace
 from kvchat.cache.explain import CachedTurn
-from kvchat.core.events import Done, Event, Progress, Reply, Started
+from kvchat.core.events import Event, Progress, Reply, Started
 from kvchat.core.request import Request
-from kvchat.decoding.decoder import Decoder, Ended
+from kvchat.decoding.decoder import Decoder
 from kvchat.decoding.drafts.drafter import Drafter, DraftStats
 from kvchat.decoding.drafts.lookup import Lookup
 from kvchat.decoding.reply import ReplyWriter
 from kvchat.decoding.sampling import Sampler
 from kvchat.decoding.stepper import Stepper
-from kvchat.engine.loaded import LoadedModel
+from kvchat.engine.job import Claim
+from kvchat.engine.loaded import History, LoadedModel
 from kvchat.engine.verify import verify
 from kvchat.prompt.window import Prompt
-from kvchat.runtime.base import Feed, Logits
 from kvchat.runtime.loading import choose_window
 from kvchat.runtime.vision import with_placeholders
 
@@ -32,64 +28,12 @@ Emit = Callable[[Event], None]
 
 
 class Generation:
-    feed: Feed
-    """The pass that it is waiting for."""
-
-    def __init__(self, model: LoadedModel, request: Request, cancel: threading.Event) -> None:
-        self.events: deque[Event] = deque()
-        """Those that its caller has yet to read."""
-        self.finished = False
-        self.error: BaseException | None = None
+    def __init__(self, model: LoadedModel, cancel: threading.Event) -> None:
         self._model = model
         self._cancel = cancel
-        self._abandoned = False
-        self._started = False
-        self._decoder: Decoder | None = None
         self._began = perf_counter()
-        self._work = self._reply(request, self.events.append)
 
-    @property
-    def is_unwanted(self) -> bool:
-        return self._abandoned or self._cancel.is_set()
-
-    @property
-    def is_decoding(self) -> bool:
-        return self._decoder is not None and self._decoder.first_token_at is not None
-
-    def advance(self, outcome: Logits | Exception | None) -> None:
-        """Go on from the outcome of a pass, or from the start, until the next pass is needed."""
-        self._started = True
-        try:
-            if isinstance(outcome, Exception):
-                self.feed = self._work.throw(outcome)
-            else:
-                self.feed = self._work.send(outcome)
-        except StopIteration as end:
-            self.events.append(Done(end.value))
-            self.stop()
-        except Exception as error:
-            self.stop(error)
-        except BaseException as interruption:
-            self.stop(interruption)
-            raise
-
-    def abandon(self) -> None:
-        self._abandoned = True
-
-    def end_early(self) -> None:
-        """End the reply with what it has, in place of the next pass."""
-        if not self._started and not self.finished:
-            self.events.append(Done(Reply(finish="cancelled", prompt_tokens=0, reused_tokens=0)))
-            self.stop()
-        while not self.finished:
-            self.advance(Ended("cancelled"))
-
-    def stop(self, error: BaseException | None = None) -> None:
-        if not self.finished:
-            self._work.close()
-            self.error, self.finished, self._decoder = error, True, None
-
-    async def _reply(self, request: Request, emit: Emit) -> Reply:
+    async def reply(self, request: Request, emit: Emit) -> Reply:
         model, settings = self._model, request.settings
         window = choose_window(model.runtime.profile, settings.window)
         sampler = Sampler.of(settings, model.runtime.profile.sampling)
@@ -100,11 +44,15 @@ class Generation:
 
         prompt = await self._prompt(replace(request, settings=settings), window, emit)
         length = len(prompt.ids)
-        cache = model.cache
         namespace = Namespace(request.scope, exact, adapter)
+        wanted = as_tokens(prompt.ids if settings.cache else [])
+        await Claim(length + 1, adapter, partial(self._is_coming, request, wanted, namespace))
+
+        history = model.history(request.cache_folder)
+        cache = history.cache
         lease = cache.take(prompt.ids, window, namespace, request.chat_id, reuse=settings.cache)
         try:
-            explanation = model.explainer.explain(request, prompt, lease, cache)
+            explanation = history.explainer.explain(request, prompt, lease, cache)
             most = min(settings.max_tokens or window, window - length)
             stepper = Stepper(
                 lease.sequence,
@@ -117,7 +65,6 @@ class Generation:
             )
             least = settings.min_tokens
             decoder = Decoder(model.text, stepper, sampler, self._cancel, least=least, most=most)
-            self._decoder = decoder
             writer = ReplyWriter(model.text, decoder, request, prompt, emit)
             emit(Started(length, lease.reused, window, prompt.dropped_turns))
             try:
@@ -125,11 +72,11 @@ class Generation:
                 ended = perf_counter()
             finally:
                 stepper.settle()
-                self._save(request, prompt, lease, writer.reply.text)
+                _save(history, request, prompt, lease, writer.reply.text)
 
             ttft_ms = ((decoder.first_token_at or ended) - self._began) * 1000
             verification = None
-            if settings.verify and stepper.computed >= length:
+            if settings.verify and len(lease.sequence.tokens) >= length:
                 verification = verify(model.runtime, lease.sequence, length, ttft_ms, exact=exact)
         finally:
             cache.release(lease)
@@ -158,7 +105,8 @@ class Generation:
         return reply
 
     async def _prompt(self, request: Request, window: int, emit: Emit) -> Prompt:
-        fitter, summaries = self._model.fitter, self._model.summaries
+        history = self._model.history(request.cache_folder)
+        fitter, summaries = history.fitter, history.summaries
         if limit := self._model.runtime.profile.prompt_limit:
             window = min(window, limit + 1)  # A window also holds at least one token of reply.
         prompt = fitter.fit(request, window)
@@ -166,11 +114,14 @@ class Generation:
             return prompt
 
         async def summarize(asking: Request) -> Reply:
-            return await self._reply(asking, lambda event: None)
+            return await self.reply(asking, lambda event: None)
 
         outline = fitter.outline(request, window)
         summary = await summaries.up_to(request, outline, prompt.cuts, summarize, emit)
         return fitter.with_summary(request, window, prompt, summary)
+
+    def _is_coming(self, request: Request, prompt: Tokens, namespace: Namespace) -> bool:
+        return self._model.history(request.cache_folder).cache.is_coming(prompt, namespace)
 
     def _drafter(self, prompt: Prompt, repeatable: bool) -> Drafter:
         model = self._model
@@ -180,9 +131,10 @@ class Generation:
             return Drafter(DraftStats(timed=False), lookup)
         return Drafter(model.draft_stats, lookup, model.draft_model)
 
-    def _save(self, request: Request, prompt: Prompt, lease: Lease, answer: str) -> None:
-        if request.settings.cache and not lease.revoked:
-            self._model.cache.save(lease, len(prompt.ids), on_disk=prompt.storable_tokens)
-            held = as_tokens(lease.sequence.tokens)
-            turn = CachedTurn(request, answer, held, lease.namespace, prompt.dropped_turns)
-            self._model.explainer.remember(turn)
+
+def _save(history: History, request: Request, prompt: Prompt, lease: Lease, answer: str) -> None:
+    if request.settings.cache and not lease.revoked:
+        history.cache.save(lease, len(prompt.ids), on_disk=prompt.storable_tokens)
+        held = as_tokens(lease.sequence.tokens)
+        turn = CachedTurn(request, answer, held, lease.namespace, prompt.dropped_turns)
+        history.explainer.remember(turn)

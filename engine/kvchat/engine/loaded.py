@@ -19,9 +19,30 @@ from kvchat.decoding.grammar.matcher import Matchers
 from kvchat.prompt.summary import Summaries
 from kvchat.prompt.template import Template
 from kvchat.prompt.window import WindowFitter
+from kvchat.runtime.base import Runtime, live_budget
 from kvchat.runtime.loading import choose_window, load
 
-_MOST_SLOTS = 4
+_MOST_SLOTS = 32
+_MOST_TAKING_TURNS = 4
+_USUAL_CHAT = 1024  # tokens
+
+
+class History:
+    """What earlier requests have left for later ones: their KV, and some text beside it."""
+
+    def __init__(self, cache: Cache, template: Template) -> None:
+        self.cache = cache
+        self.explainer = Explainer(template.vocabulary)
+        self.fitter = WindowFitter(template)
+        self.summaries = Summaries()
+        self._template = template
+
+    def clear(self, chat_id: str | None) -> None:
+        """Forget all of it, or one chat's."""
+        self.cache.clear(chat_id)
+        self.explainer.forget(chat_id)
+        self.fitter = WindowFitter(self._template)
+        self.summaries = Summaries()
 
 
 class LoadedModel:
@@ -42,32 +63,40 @@ class LoadedModel:
             kv_bytes_per_token=profile.kv_bytes_per_token,
             tokenizer_file=profile.folder / "tokenizer.json",
             reads_images=self.runtime.vision is not None,
+            slots=_slots(self.runtime, window, options.slots),
+            batches=self.runtime.abilities.batches,
         )
-        # Full windows of all that run may take half of the memory. A device that has no snapshots
-        # needs its few sequences to keep chats warm, so it runs one request at a time.
-        affordable = psutil.virtual_memory().total // 2 // (window * profile.kv_bytes_per_token)
-        self.slots = max(min(affordable, _MOST_SLOTS), 1) if self.runtime.abilities.snapshots else 1
         self._options = options
         self.draft_stats = DraftStats()
         self.draft_model = self._load_draft_model(on_progress)
-        self.explainer = Explainer(template.vocabulary)
-        self.open_cache(None)
+        self.own_folder = options.cache_folder
+        """Where the snapshots of requests that name no folder go."""
+        self._histories: dict[Path | None, History] = {}
 
-    def open_cache(self, folder: str | Path | None) -> None:
-        options = self._options
-        memory = options.memory_cache
-        if memory is None:
-            memory = psutil.virtual_memory().total // 8
-        folder = Path(folder or options.cache_folder or home("snapshots"))
-        controls = self.text.template.vocabulary.control_tokens
-        self.cache = Cache(self.runtime, memory, folder, options.disk_cache, controls)
-        self.forget(None)
+    def history(self, folder: Path | None = None) -> History:
+        """That of the requests which name this cache folder."""
+        if folder not in self._histories:
+            options, template = self._options, self.text.template
+            memory = options.memory_cache
+            if memory is None:
+                memory = psutil.virtual_memory().total // 8
+            place = Path(folder or self.own_folder or home("snapshots"))
+            controls = template.vocabulary.control_tokens
+            cache = Cache(self.runtime, memory, place, options.disk_cache, controls)
+            self._histories[folder] = History(cache, template)
+        return self._histories[folder]
 
-    def forget(self, chat_id: str | None) -> None:
-        """Drop the text that is kept beside the cache: all of it, or one chat's."""
-        self.explainer.forget(chat_id)
-        self.fitter = WindowFitter(self.text.template)
-        self.summaries = Summaries()
+    def close_history(self, folder: Path | None) -> None:
+        """Lose all of it that isn't on disk."""
+        if history := self._histories.pop(folder, None):
+            history.cache.close()
+        self.forget_images()
+
+    def close(self) -> None:
+        for folder in list(self._histories):
+            self.close_history(folder)
+
+    def forget_images(self) -> None:
         if self.runtime.vision:
             self.runtime.vision.forget()
 
@@ -86,3 +115,14 @@ class LoadedModel:
                 "a draft model has the same tokenizer, and can rewind."
             )
         return DraftModel(runtime, self.runtime.profile.context)
+
+
+def _slots(runtime: Runtime, window: int, wanted: int | None) -> int:
+    """How many requests run at once."""
+    if not runtime.abilities.snapshots:
+        return 1  # Such a device needs its few sequences to keep chats warm.
+    tokens = live_budget() // runtime.profile.kv_bytes_per_token
+    if runtime.abilities.batches:
+        return wanted or max(min(tokens // _USUAL_CHAT, _MOST_SLOTS), 1)
+    # Nothing makes these wait for memory, so their whole windows have to fit in twice the budget.
+    return max(min(2 * tokens // window, wanted or _MOST_TAKING_TURNS), 1)

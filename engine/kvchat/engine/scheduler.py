@@ -1,148 +1,120 @@
-"""Takes several requests through the model together, one pass at a time.
-
-The scheduler has no thread of its own. Whichever caller is waiting for an event does the next
-step for all, so a program with one thread can still read two streams in turn.
-"""
+"""Takes several requests through the model together, one pass at a time."""
 
 from collections import deque
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
-from threading import Condition
 
-from kvchat.core.errors import InputError, TurnError
-from kvchat.core.events import Event
-from kvchat.engine.generation import Generation
+from kvchat.core.errors import TurnError
+from kvchat.engine.job import Job
 from kvchat.runtime.base import Logits, Runtime
+
+_UNREAD_EVENTS = 64  # A stream that is this far ahead of its reader rests.
+_PREFILL_ALONE = 512
+_PREFILL_BESIDE_A_STREAM = 112
+_PREFILL_FOR_EACH_STREAM = 16
 
 
 class Scheduler:
+    """One thread at a time may call it, but any may `add`."""
+
     def __init__(self, runtime: Runtime, slots: int) -> None:
         """Up to `slots` requests run, and the others wait in the order of their arrival."""
-        self.steps = 0
-        self.busy = False
-        """Whether some thread has the model and the cache to itself."""
         self._runtime = runtime
         self._slots = slots
-        self._waiting: deque[Generation] = deque()
-        self._running: list[Generation] = []
-        self._changed = Condition()
-        self._pauses_wanted = 0
-        self._closed = False
+        self._arrivals: deque[Job] = deque()
+        self._waiting: list[Job] = []
+        self._running: list[Job] = []
 
-    def stream(self, generation: Generation) -> Generator[Event, None, None]:
-        """Run a request, and yield its events. Closing the generator abandons it."""
-        with self._changed:
-            self._check_open()
-            self._waiting.append(generation)
-        try:
-            while generation.events or not generation.finished:
-                if generation.events:
-                    yield generation.events.popleft()
-                elif self._take_turn(generation):
-                    with self._holding():
-                        self._step()
-        finally:
-            self._abandon(generation)
-        if generation.error:
-            raise generation.error
+    def add(self, job: Job) -> None:
+        self._arrivals.append(job)
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Wait for the pass that is running, and let no other begin."""
-        with self._changed:
-            self._pauses_wanted += 1
-            try:
-                self._changed.wait_for(lambda: not self.busy)
-            finally:
-                self._pauses_wanted -= 1
-            self._check_open()
-            self.busy = True
-        with self._holding():
-            yield
-
-    def close(self) -> None:
-        """Call this while paused. Every request fails, now and later."""
-        with self._changed:
-            self._closed = True
-        for generation in (*self._running, *self._waiting):
-            generation.stop(TurnError("The engine was closed before this reply was finished."))
-        self._running, self._waiting = [], deque()
-        del self._runtime
-
-    def _step(self) -> None:
+    def step(self) -> None:
         planned = self._plan()
         try:
-            logits = self._runtime.run([generation.feed for generation in planned])
+            logits = self._runtime.run([job.feed for job in planned])
             self._advance(planned, logits)
         except BaseException:  # Such as Ctrl-C. There is no telling how far each request got.
-            for generation in planned:
-                generation.stop(TurnError("Another request's thread was interrupted in this pass."))
+            for job in planned:
+                job.stop(TurnError("Another request's thread was interrupted in this pass."))
             raise
 
-    def _plan(self) -> list[Generation]:
+    def close(self) -> None:
+        for job in (*self._running, *self._waiting, *self._arrivals):
+            job.stop(TurnError("The engine was closed before this reply was finished."))
+        self._running, self._waiting, self._arrivals = [], [], deque()
+        del self._runtime
+
+    def _plan(self) -> list[Job]:
         """The requests that have tokens for the next pass."""
-        self._running = self._unfinished()
-        for generation in (*self._running, *self._waiting.copy()):
-            if generation.is_unwanted:
-                generation.end_early()
-        while self._waiting and self._has_room():
-            if not (generation := self._waiting.popleft()).finished:
-                self._running.append(generation)
-                generation.advance(None)
-        unfinished = self._unfinished()
-        # A stream that nobody is reading rests, unless it is keeping another request waiting.
-        if self._waiting:
-            return unfinished
-        return [generation for generation in unfinished if not generation.events]
+        while self._arrivals:
+            self._waiting.append(self._arrivals.popleft())
+        for job in (*self._running, *self._waiting):
+            if job.is_unwanted:
+                job.end_early()
+        self._sort_out()
+        self._admit()
+        self._preempt()
+        # One that nobody is reading goes on all the same if it keeps another waiting.
+        planned = [
+            job for job in self._running if self._waiting or len(job.events) < _UNREAD_EVENTS
+        ]
+        self._share_prefill(planned)
+        return planned
 
-    def _unfinished(self) -> list[Generation]:
-        return [generation for generation in self._running if not generation.finished]
-
-    def _has_room(self) -> bool:
-        """Prompts are read one at a time, so that each can reuse what those before it computed."""
-        running = self._unfinished()
-        return len(running) < self._slots and all(generation.is_decoding for generation in running)
-
-    def _advance(self, planned: list[Generation], logits: list[Logits | Exception]) -> None:
+    def _advance(self, planned: list[Job], logits: list[Logits | Exception]) -> None:
         """Sample, emit events and finish, or go on as far as the next pass."""
-        for generation, rows in zip(planned, logits, strict=True):
-            generation.advance(rows)
+        for job, rows in zip(planned, logits, strict=True):
+            job.advance(rows)
+        self._sort_out()
+        if not (self._running or self._waiting or self._arrivals):
+            self._runtime.trim()
 
-    def _take_turn(self, generation: Generation) -> bool:
-        """Wait until the request has news, or this thread may do a step. True for the second."""
+    def _sort_out(self) -> None:
+        """Drop the finished. A request that claims room anew, after a summary, is next in line."""
+        everyone = [one for one in (*self._running, *self._waiting) if not one.finished]
+        self._running = [job for job in everyone if job.is_running]
+        self._waiting = [job for job in everyone if not job.is_running]
 
-        def has_news() -> bool:
-            return bool(generation.events) or generation.finished
+    def _admit(self) -> None:
+        """Start requests in turn while there are slots and memory. A lone one always starts."""
+        running, free_slots = len(self._running), self._slots - len(self._running)
+        for job in self._waiting:
+            if not free_slots:
+                break
+            claim = job.claim()
+            if claim is None:
+                continue
+            free_slots -= 1
+            if claim.should_wait():
+                continue
+            if running and not self._runtime.has_room(claim.length, claim.adapter):
+                break
+            job.admit()
+            running += job.is_running
+        self._sort_out()
 
-        with self._changed:
-            self._changed.wait_for(lambda: has_news() or not (self.busy or self._pauses_wanted))
-            if has_news():
-                return False
-            self.busy = True
-            return True
+    def _preempt(self) -> None:
+        """Where replies have outgrown the memory, the latest give up their KV, and wait."""
+        while len(self._running) > 1 and not self._runtime.has_room():
+            latest = self._running.pop()
+            latest.preempt()
+            self._waiting.insert(0, latest)
 
-    @contextmanager
-    def _holding(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            with self._changed:
-                self.busy = False
-                self.steps += 1
-                self._changed.notify_all()
+    def _share_prefill(self, planned: list[Job]) -> None:
+        """Cut the prompts' chunks, so that the pass takes at most about five usual steps.
 
-    def _abandon(self, generation: Generation) -> None:
-        """This never waits, since the garbage collector may call it in the middle of a step."""
-        if generation.finished:
-            return
-        generation.abandon()
-        with self._changed:
-            if self.busy:
-                return  # The next step sees to it.
-            self.busy = True
-        with self._holding():
-            generation.end_early()
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise InputError("This engine has been closed.")
+        The budget is in tokens at the start of a sequence. Attention makes later ones dearer: one
+        after as many tokens as the model is wide counts twice. Prompts get equal shares, and what
+        a short one leaves goes to the others.
+        """
+        if len(planned) < 2 or not self._runtime.abilities.exact:
+            return  # Without exactness, cutting a chunk would change the reply.
+        prefilling = [job for job in planned if job.feed.is_prefill]
+        budget: float = _PREFILL_ALONE
+        if streams := len(planned) - len(prefilling):
+            budget = _PREFILL_BESIDE_A_STREAM + streams * _PREFILL_FOR_EACH_STREAM
+        width = self._runtime.profile.decoder["hidden_size"]
+        prefilling.sort(key=lambda job: len(job.feed.tokens))
+        for index, job in enumerate(prefilling):
+            token_cost = 1 + len(job.feed.sequence.tokens) / width
+            share = budget / (len(prefilling) - index)
+            job.cut_feed(max(int(share / token_cost), 1))
+            budget -= len(job.feed.tokens) * token_cost

@@ -8,7 +8,7 @@ from typing import Any
 from kvchat.core.errors import InputError, SetupError
 from kvchat.core.files import read_json
 from kvchat.models import ryzenai
-from kvchat.models.control_names import CONTROLLED_GRAPH
+from kvchat.models.control_names import CONTROLLED_GRAPH, TRAITS
 from kvchat.models.providers import ACCELERATORS
 from kvchat.models.source import GENAI_CONFIG
 
@@ -38,6 +38,10 @@ class Profile:
     kv_heads: int
     head_size: int
     prompt_limit: int | None = None
+    kv_type: str = "float32"
+    """On the CPU."""
+    pairs_rows: bool = True
+    """Whether a linear layer may round the last of an odd number of rows differently."""
 
     @classmethod
     def read(cls, folder: Path) -> "Profile":
@@ -53,6 +57,7 @@ class Profile:
                 kv_heads=int(decoder["num_key_value_heads"]),
                 head_size=int(decoder["head_size"]),
                 prompt_limit=ryzenai.prompt_limit(optional_json(folder / "rai_config.json")),
+                **optional_json(folder / TRAITS),
             )
             amd = profile.amd
         except KeyError as key:
@@ -123,8 +128,12 @@ class Profile:
 
     @property
     def kv_bytes_per_token(self) -> int:
-        width = 2 if self.providers else 4  # Accelerators hold half precision.
+        is_half = self.providers or self.kv_type == "float16"  # as on every accelerator
+        width = 2 if is_half else 4
         return 2 * self.layers * self.kv_heads * self.head_size * width
+
+    def kv_shape(self, positions: int) -> tuple[int, int, int, int]:
+        return 2 * self.layers, self.kv_heads, positions, self.head_size
 
     @property
     def rewinds(self) -> bool:
@@ -168,8 +177,7 @@ class Profile:
 
     @property
     def controlled(self) -> bool:
-        derived = not self.providers and (self.folder / CONTROLLED_GRAPH).exists()
-        return derived or self.decoder.get("filename") == CONTROLLED_GRAPH
+        return not self.providers and (self.folder / CONTROLLED_GRAPH).exists()
 
     @property
     def eos_ids(self) -> set[int]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from kvchat.core.errors import InputError, suggest
 from kvchat.core.files import deleting, home
 
-GRAPH_VERSION = 2
+GRAPH_VERSION = 3
 """Raise this when the graphs change. Models and snapshots of another version are made anew."""
 
 MANIFEST = "kvchat.json"

@@ -26,6 +26,9 @@ _FURTHER = {
 }
 """By the `owned_by` of a server's models: its names for settings beyond the standard ones."""
 
+_SCOPE_FIELDS = {extension.NAME: "prompt_cache_key", "vllm": "cache_salt", "sglang": "cache_salt"}
+"""The servers that can keep one request's cache from another's, and what they call that."""
+
 _NOT_SENT = ("exact", "draft", "chunk_size", "guide_calls", "window", "hint", "max_rounds")
 """Settings that say only how the work is done, or that are seen to on this side."""
 
@@ -45,6 +48,8 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 def body_for(request: Request, server: str) -> tuple[str, Json]:
     """The path to post to, and the body."""
     body = _tools(request, server)
+    if request.scope and server in _SCOPE_FIELDS:
+        body[_SCOPE_FIELDS[server]] = request.scope
     if isinstance(request.output, JsonSchema):
         body["response_format"] = output_to_openai(request.output)
     elif request.output and server != extension.NAME:

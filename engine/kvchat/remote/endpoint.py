@@ -92,6 +92,9 @@ class Endpoint:
         """The client adds whatever OPENAI_ variables hold, which was meant for another server."""
         for name in [name for name in request.headers if name not in _KEPT_HEADERS]:
             del request.headers[name]
+        if self.url.startswith("http:"):
+            # Some local servers hang up just after a stream, which fails a request sent meanwhile.
+            request.headers["connection"] = "close"
         if self._key:
             request.headers["authorization"] = f"Bearer {self._key}"
 

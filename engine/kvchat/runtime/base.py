@@ -8,6 +8,7 @@ from time import perf_counter
 from typing import Any, TypeVar
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
@@ -16,7 +17,7 @@ from kvchat.runtime.vision import Vision
 
 T = TypeVar("T")
 Logits = NDArray[np.float32]
-KV = NDArray[np.float32]
+KV = NDArray[np.floating[Any]]
 """[2 * layers, heads, positions, head size]: each layer's keys, then its values."""
 Batch = Callable[[list[list[int]]], Logits]
 """Takes a prompt for each row, then a token for each, and returns the logits that follow."""
@@ -31,7 +32,9 @@ class Abilities:
     """One pass can return logits for several positions, and the unwanted ones can be undone."""
     snapshots: bool = False
     exact: bool = False
-    """Passes of two or more tokens give the same bits however the tokens are divided."""
+    """Exact feeds give the same bits however the tokens are divided, whatever runs beside them."""
+    batches: bool = False
+    """Feeds share a pass, and so read the weights once."""
     late_images: bool = True
     """An image can be appended, or cut off, after a sequence's first pass."""
     chunk_limit: int | None = None
@@ -43,9 +46,8 @@ class Abilities:
             return self
         append = self.append and "append" not in names
         rewind = self.rewind and append and "rewind" not in names
-        return replace(
-            self, append=append, rewind=rewind, drafts=False, snapshots=False, exact=False
-        )
+        lost = {"drafts": False, "snapshots": False, "exact": False, "batches": False}
+        return replace(self, append=append, rewind=rewind, **lost)
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,8 @@ class Sequence(ABC):
         self.passes: list[Pass] = []
         """How the tokens came to be here, kept where the KV itself can't be read back."""
         self.last_pass_seconds = 0.0
+        self.last_pass_feeds = 1
+        """How many sequences shared it."""
         self._peak = 0
 
     def keepable(self, count: int, goal: int) -> int:
@@ -96,25 +100,30 @@ class Sequence(ABC):
         self._peak = self._peak if count else 0
 
     def adapt(self, adapter: Adapter | None) -> None:
-        """Go on with this adapter. What was computed with another is lost."""
+        """Begin a request, with this adapter. What was computed with another is lost."""
         if adapter != self.adapter:
             self.close()
             self.adapter = adapter
 
-    def feed(self, tokens: list[int], rows: int = 1) -> Logits:
+    def feed(self, tokens: list[int], rows: int = 1, *, exact: bool = False) -> Logits:
         """Run one pass, and return the logits that follow each of its last `rows` tokens."""
-        start, began = len(self.tokens), perf_counter()
+        feed, began = Feed(self, tokens, rows, exact), perf_counter()
         try:
-            logits = self._run(tokens, rows)
+            logits = self._run(feed)
         except BaseException:
             self.close()  # There is no telling how far the device got.
             raise
-        self.last_pass_seconds = perf_counter() - began
-        self.tokens += tokens
-        self._peak = max(self._peak, len(self.tokens))
-        if not self.abilities.snapshots:
-            self.passes.append(Pass(start, tuple(tokens), rows, xxh3_64_intdigest(logits.data)))
+        self.record(feed, logits, perf_counter() - began, 1)
         return logits
+
+    def record(self, feed: "Feed", logits: Logits, seconds: float, feeds: int) -> None:
+        """A feed has run, in a pass of this many."""
+        if not self.abilities.snapshots:
+            checksum = xxh3_64_intdigest(logits.data)
+            self.passes.append(Pass(len(self.tokens), tuple(feed.tokens), feed.rows, checksum))
+        self.tokens += feed.tokens
+        self._peak = max(self._peak, len(self.tokens))
+        self.last_pass_seconds, self.last_pass_feeds = seconds, feeds
 
     def reserve(self, length: int) -> None:  # noqa: B027
         """Say that the sequence will soon be this long."""
@@ -132,7 +141,7 @@ class Sequence(ABC):
         self.truncate(0)
 
     @abstractmethod
-    def _run(self, tokens: list[int], rows: int) -> Logits:
+    def _run(self, feed: "Feed") -> Logits:
         """Append after `self.tokens`, first discarding whatever the device holds beyond them."""
 
 
@@ -144,9 +153,21 @@ class Feed:
     tokens: list[int]
     rows: int = 1
     """For how many of the last tokens the logits are wanted."""
+    exact: bool = False
+    is_prefill: bool = False
+    """Whether the tokens are a prompt's, so that no stream is waiting for them."""
 
     def __await__(self) -> Generator["Feed", Logits, Logits]:
         return (yield self)
+
+    def run_alone(self) -> Logits:
+        return self.sequence.feed(self.tokens, self.rows, exact=self.exact)
+
+    def outcome_alone(self) -> Logits | Exception:
+        try:
+            return self.run_alone()
+        except Exception as error:
+            return error
 
 
 def run_alone(work: Coroutine[Any, Any, T]) -> T:
@@ -154,10 +175,15 @@ def run_alone(work: Coroutine[Any, Any, T]) -> T:
     try:
         feed = work.send(None)
         while True:
-            feed = work.send(feed.sequence.feed(feed.tokens, feed.rows))
+            feed = work.send(feed.run_alone())
     except StopIteration as end:
         result: T = end.value
         return result
+
+
+def live_budget() -> int:
+    """The bytes that the KV of live sequences may take."""
+    return int(psutil.virtual_memory().total) // 4
 
 
 class Runtime(ABC):
@@ -175,13 +201,17 @@ class Runtime(ABC):
 
     def run(self, feeds: list[Feed]) -> list[Logits | Exception]:
         """The logits for each feed, or its failure, which the other feeds don't share."""
-        outcomes: list[Logits | Exception] = []
-        for feed in feeds:
-            try:
-                outcomes.append(feed.sequence.feed(feed.tokens, feed.rows))
-            except Exception as error:
-                outcomes.append(error)
-        return outcomes
+        return [feed.outcome_alone() for feed in feeds]
+
+    def has_room(self, length: int = 0, adapter: Adapter | None = None) -> bool:
+        """Whether what the sequences have reserved fits in memory, and one more of this length.
+
+        Where feeds don't share a pass, so few run at once that their whole windows fit.
+        """
+        return True
+
+    def trim(self) -> None:  # noqa: B027
+        """Give back memory that only a crowd of requests needed."""
 
     @abstractmethod
     def open_batch(self, size: int, window: int, adapter: Adapter | None) -> Batch:

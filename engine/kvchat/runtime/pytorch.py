@@ -15,7 +15,7 @@ from kvchat.core.errors import InputError, SetupError, TurnError
 from kvchat.core.options import EngineOptions
 from kvchat.models.profile import Profile
 from kvchat.models.store import fingerprint
-from kvchat.runtime.base import KV, Abilities, Adapter, Batch, Logits, Runtime, Sequence
+from kvchat.runtime.base import KV, Abilities, Adapter, Batch, Feed, Logits, Runtime, Sequence
 
 _NO_ADAPTERS = "Adapters need an OGA model that was made for them, and an oga recipe."
 
@@ -90,11 +90,12 @@ class TorchSequence(Sequence):
         self.tokens += tokens
         self._held += len(tokens)
 
-    def _run(self, tokens: list[int], rows: int) -> Logits:
+    def _run(self, feed: Feed) -> Logits:
+        tokens = feed.tokens
         if min(tokens) < 0 or max(tokens) >= self._model.get_input_embeddings().num_embeddings:
             raise InputError("The prompt has a token that this model's vocabulary lacks.")
         self._settle()
-        logits, self._cache = _forward(self._model, [tokens], self._cache, keep=rows)
+        logits, self._cache = _forward(self._model, [tokens], self._cache, keep=feed.rows)
         self._held += len(tokens)
         return logits[0]  # type: ignore[no-any-return]
 

@@ -1,7 +1,9 @@
 """Plays scenarios on any backend, and gives a record for each turn that generates."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Generator, Mapping
+from contextlib import closing
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import date
 from typing import Any
@@ -10,7 +12,7 @@ from kvchat.chat.chat import Chat
 from kvchat.core.backend import Backend, Closing
 from kvchat.core.errors import KvchatError, TurnError
 from kvchat.core.events import Event, OnProgress, Progress, Reply, final_reply
-from kvchat.scenario.backends import OpenBackend, ScenarioBackend
+from kvchat.scenario.backends import CurrentModel, OpenBackend, ScenarioBackend
 from kvchat.scenario.record import Record
 from kvchat.scenario.script import CacheStep, ForkStep, GivenStep, RewindStep, Scenario, TurnStep
 from kvchat.scenario.tools import check_files, open_tools
@@ -31,33 +33,56 @@ class Runner(Closing):
     allow_code: bool = False
     allow_files: bool = False
     approve_tools: bool = False
+    share_cache: bool = False
+    """Whether scenarios use the backend's own cache, as the clients of one server would."""
     on_progress: OnProgress = lambda progress: None
     on_note: Callable[[str], None] = lambda note: None
 
     def __post_init__(self) -> None:
-        self.backend = ScenarioBackend(self.source)
+        self.current = CurrentModel(self.source)
 
-    def play(self, scenario: Scenario) -> Generator[Record, None, None]:
+    def play(
+        self,
+        scenario: Scenario,
+        *,
+        stop: threading.Event | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> Generator[Record, None, None]:
         """A turn that fails gives a record, and the scenario goes on.
 
         Where the fault is in the input or the set-up, that record is followed by the error.
         """
         with open_tools(scenario, self.on_note, allow_code=self.allow_code) as tools:
-            self.backend.begin(self.model or scenario.model)
-            if not (self.allow_files or self.backend.is_local):
+            self.current.choose(self.model or scenario.model)
+            backend = ScenarioBackend(self.current, stop, apart=not self.share_cache)
+            if not (self.allow_files or backend.is_local):
                 check_files(scenario)
-            yield from _Play(self, scenario, tools).records()
+            with closing(backend):
+                play = _Play(self, backend, scenario, tools, on_progress or self.on_progress)
+                yield from play.records()
+
+    def settings_for(self, scenario: Scenario, turn: TurnStep) -> dict[str, Any]:
+        return {**DEFAULTS, **scenario.settings, **turn.settings, **self.settings}
 
     def close(self) -> None:
-        self.backend.close()
+        self.current.close()
 
 
 class _Play:
     """One scenario in progress."""
 
-    def __init__(self, runner: Runner, scenario: Scenario, tools: list[Tool]) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        backend: ScenarioBackend,
+        scenario: Scenario,
+        tools: list[Tool],
+        on_progress: OnProgress,
+    ) -> None:
         self._runner = runner
+        self._backend = backend
         self._scenario = scenario
+        self._on_progress = on_progress
         self._tools = tools
         self._today = date.today()
         self._chats: dict[str, Chat] = {}
@@ -71,7 +96,6 @@ class _Play:
         """Actions that the backend can't do. They fail the next turn, which relies on them."""
 
     def records(self) -> Generator[Record, None, None]:
-        backend = self._runner.backend
         for step in self._scenario.steps:
             match step:
                 case TurnStep():
@@ -86,16 +110,18 @@ class _Play:
                 case ForkStep():
                     self._chats[step.name] = self._chat(step.chat).fork()
                     self._starts[step.name] = list(self._starts[step.chat])
-                case CacheStep(name) if backend.is_local:
-                    backend.clear_cache(restart=name == "restart")
-                case CacheStep(name):
+                case CacheStep(name) if not self._backend.is_local:
                     self._not_done.append(f"{name}: can't be done to a server's cache")
+                case CacheStep("restart"):
+                    self._backend.restart()
+                case CacheStep():
+                    self._backend.close()
 
     def _turn(self, turn: TurnStep) -> Generator[Record, None, None]:
         chat, starts = self._chat(turn.chat), self._starts[turn.chat]
         if not turn.retry:
             starts.append(len(chat.turns))
-        settings = {**DEFAULTS, **self._scenario.settings, **turn.settings, **self._runner.settings}
+        settings = self._runner.settings_for(self._scenario, turn)
         identity: dict[str, Any] = {
             "scenario": self._scenario.name,
             "turn": turn.label,
@@ -122,7 +148,7 @@ class _Play:
         runner = self._runner
         if name not in self._chats:
             self._chats[name] = Chat(
-                runner.backend,
+                self._backend,
                 self._scenario.system,
                 tools=self._tools,
                 approve=lambda call: runner.approve_tools,
@@ -145,7 +171,7 @@ class _Play:
 
     def _show(self, event: Event) -> None:
         if isinstance(event, Progress):
-            self._runner.on_progress(event)
+            self._on_progress(event)
 
     def _judged(self, turn: TurnStep, record: Record, *faults: str) -> Record:
         failures = (*self._not_done, *faults, *turn.expect.failures(record, self._earlier))

@@ -26,7 +26,7 @@ class Policy:
     """Whether it listens beyond loopback, so that any IP address may be its own."""
     aliases: tuple[str, ...] = ()
     """Other names for the model."""
-    queue: int = 16
+    queue: int = 64
     """How many requests the server holds besides the first."""
     settings: Settings = field(default_factory=Settings)
     """For whatever a request leaves unset."""

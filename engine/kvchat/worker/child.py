@@ -56,13 +56,13 @@ class Child:
 
     def _beat(self, engine: "Engine") -> None:
         """Tell the parent each second that no step has got stuck, until the parent goes."""
-        scheduler, steps = engine.scheduler, -1
+        streams, steps = engine.streams, -1
         while not self._orphaned.is_set():
-            if not scheduler.busy or scheduler.steps != steps:
+            if not streams.busy or streams.steps != steps:
                 # This timer needs no GIL, so it ends even a stuck child whose parent has gone.
                 faulthandler.dump_traceback_later(wire.LONGEST_STEP_SECONDS + 10, exit=True)
                 self._send_frame(0, b"")
-            steps = scheduler.steps
+            steps = streams.steps
             self._orphaned.wait(wire.HEARTBEAT_SECONDS)
 
     def _run(self, ticket: int, payload: bytes) -> Any:

@@ -70,6 +70,10 @@ class Worker(Closing):
         self._finish(self._living().call("reopen_cache", folder))
         self._folder = folder
 
+    def close_cache(self, folder: Path) -> None:
+        """Free the cache of the requests that name this `cache_folder`. Its files stay."""
+        self._finish(self._living().call("close_cache", folder))
+
     def revive(self) -> None:
         """Replace a child that has ended now, and not at the next request."""
         self._living()

@@ -11,7 +11,8 @@ import numpy as np
 LONGEST_PASS = 64
 _SIZES = np.arange(1, LONGEST_PASS + 1)
 _KNOTS = [1, 2, 4, 8, 16, 32, 64]
-_USUAL = np.log([1, 1.13, 1.27, 1.55, 2.05, 3.0, 4.6])  # of int8 on two cores
+_USUAL = np.log([1, 1.15, 1.33, 1.65, 2.2, 3.2, 5.0])  # of int8 on two cores
+_EVEN_CONTEXT = 2400  # Here a step takes about as long to read the KV as to read the weights.
 _LEAST_SLOPE = 0.02
 _MOST_SURPRISE = 0.3  # A pass that something else interrupted says little about the next.
 _LEAST_RATE = 0.04
@@ -28,9 +29,18 @@ class PassCosts:
         if tokens <= LONGEST_PASS and seconds > 0:
             self._curve(context).record(tokens, seconds)
 
-    def relative(self, context: int) -> list[float]:
-        """The cost of each size up to LONGEST_PASS, where one token costs 1."""
-        return self._curve(context).costs
+    def relative(self, context: int, feeds: int = 1) -> list[float]:
+        """A request's cost for each size up to LONGEST_PASS, where one token alone costs 1.
+
+        In a shared pass it bears its part of reading the weights, all of reading its own KV, and
+        what one more row adds to a pass that is long already. So drafts pay less there.
+        """
+        alone = self._curve(context).costs
+        if feeds == 1:
+            return alone
+        attention = context / (context + _EVEN_CONTEXT)
+        row = (alone[64] - alone[16]) / 48
+        return [(1 - attention) / feeds + attention + size * row for size in range(len(alone))]
 
     def _curve(self, context: int) -> "_Curve":
         return self._curves[(context // 256).bit_length()]

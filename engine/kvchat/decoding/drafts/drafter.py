@@ -54,18 +54,19 @@ class Drafter:
         self._last_at = 0
 
     def propose(
-        self, tokens: list[int], waiting: int, room: int, matcher: Matcher | None, *, padded: bool
+        self, tokens: list[int], waiting: int, room: int, matcher: Matcher | None, *, feeds: int = 1
     ) -> list[int]:
         """The draft that promises most tokens a second, in a pass with `waiting` other tokens.
 
         With guesses that are right with chances p, q and r, a pass yields 1 + p + pq + pqr tokens
         on average. The best length is the one where that, over the cost of the pass, is highest.
+        `feeds` is how many requests share the pass.
         """
         self._learn(tokens, matcher)
-        cost = self.stats.costs.relative(len(tokens))
+        cost = self.stats.costs.relative(len(tokens), feeds)
         base = min(waiting, MAX_DRAFT)
         row = (cost[9] - cost[1]) / 8
-        best, best_rate = 0, 1 / cost[base + padded]
+        best, best_rate = 0, 1 / cost[base]
         chance, expected, fruitless = 1.0, 1.0, 0
         # Even a guess that is left out of the pass is scored, so a kind can win its way back.
         self._last, self._last_at = [], len(tokens)

@@ -12,12 +12,13 @@ import onnx_ir as ir
 from kvchat.core.errors import SetupError
 from kvchat.core.events import OnProgress, Progress
 from kvchat.core.files import read_json
-from kvchat.models.control_names import CONTROLLED_GRAPH, SATURATING_CPU_GRAPH, SATURATION_PROBE
+from kvchat.models import control_names as names
 from kvchat.models.convert import builder, smolvlm
 from kvchat.models.convert.architecture import Architecture, UnsupportedError
 from kvchat.models.convert.checkpoint import Checkpoint
-from kvchat.models.convert.graph.controls import add_controls, lift_weights, slice_before_head
-from kvchat.models.convert.graph.decoder import DecoderWriter
+from kvchat.models.convert.graph.batching import batch_attention
+from kvchat.models.convert.graph.controls import add_controls, lift_weights, select_before_head
+from kvchat.models.convert.graph.decoder import DecoderWriter, kv_type
 from kvchat.models.convert.graph.linear import saturation_probe
 from kvchat.models.profile import Profile, optional_json
 from kvchat.models.providers import Provider
@@ -64,7 +65,15 @@ def from_checkpoint(original: Path, folder: Path, precision: str, on_progress: O
         )
         model = writer.write(lambda done, total: on_progress(Progress("convert", done, total)))
     _write_config(folder, _genai_config(architecture, checkpoint.config))
-    _save_controlled(model, folder, integer_gemms=precision != "fp32")
+    traits = {"kv_type": kv_type(precision).name, "pairs_rows": precision == "int4"}
+    (folder / names.TRAITS).write_text(json.dumps(traits), encoding="utf-8")
+    ir.save(model, folder / names.PLAIN_GRAPH)
+    if precision != "fp32":
+        ir.save(saturation_probe(), folder / names.SATURATION_PROBE)
+    _save_controlled(model, folder / names.CONTROLLED_GRAPH)
+    model = ir.load(folder / names.PLAIN_GRAPH)
+    batch_attention(model, architecture.head_size)
+    _save_controlled(model, folder / names.BATCHED_GRAPH)
     return precision
 
 
@@ -124,25 +133,24 @@ def _derive_controlled_graph(folder: Path) -> None:
         raise SetupError(f"{path.name} is missing or damaged ({error}). Get it again.") from None
     # A graph of another shape still runs, only without snapshots and drafts.
     with suppress(UnsupportedError):
-        slice_before_head(model)
-        _save_controlled(model, folder)
+        select_before_head(model)
+        _save_controlled(model, folder / names.CONTROLLED_GRAPH)
 
 
-def _save_controlled(model: ir.Model, folder: Path, *, integer_gemms: bool = False) -> None:
-    profile = Profile.read(folder)
-    inputs, outputs = (names | profile.decoder.get(key, {}) for key, names in _CACHE_NAMES.items())
+def _save_controlled(model: ir.Model, path: Path) -> None:
+    profile = Profile.read(path.parent)
+    inputs, outputs = (usual | profile.decoder.get(key, {}) for key, usual in _CACHE_NAMES.items())
     caches = [
         (inputs[f"past_{part}_names"] % layer, outputs[f"present_{part}_names"] % layer)
         for layer in range(profile.layers)
         for part in ("key", "value")
     ]
-    add_controls(model, caches, profile.kv_heads, profile.head_size)
-    if integer_gemms:
-        ir.save(saturation_probe(), folder / SATURATION_PROBE)
+    add_controls(model, caches, profile)
+    if path.with_name(names.SATURATION_PROBE).exists():
         # ONNX Runtime makes a weight unsigned only if it is in the same graph as its GEMM.
-        ir.save(model, folder / SATURATING_CPU_GRAPH)
+        ir.save(model, path.with_name(names.SATURATING + path.name))
     lift_weights(model)
-    ir.save(model, folder / CONTROLLED_GRAPH)
+    ir.save(model, path)
 
 
 def _copy_text_files(original: Path, folder: Path) -> None:
@@ -158,7 +166,7 @@ def _write_config(folder: Path, config: Any) -> None:
 
 def _genai_config(shape: Architecture, config: dict[str, Any]) -> dict[str, Any]:
     decoder = {
-        "filename": CONTROLLED_GRAPH,
+        "filename": names.PLAIN_GRAPH,
         "session_options": {"provider_options": []},
         "head_size": shape.head_size,
         "hidden_size": shape.hidden,

@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,28 +14,17 @@ import psutil
 
 from kvchat.core.errors import SetupError, TurnError, too_little_memory
 from kvchat.core.options import EngineOptions
-from kvchat.models.control_names import (
-    CONTROLLED_GRAPH,
-    FEATURES,
-    IMAGE_LAYOUT,
-    SATURATING_CPU_GRAPH,
-    SATURATION_PROBE,
-)
+from kvchat.models import control_names as names
 from kvchat.models.profile import Profile
 from kvchat.models.providers import ACCELERATORS, Provider
 from kvchat.models.store import GRAPH_VERSION, fingerprint
-from kvchat.runtime.base import Abilities, Adapter, Batch, Logits, Runtime, Sequence
+from kvchat.runtime.base import Abilities, Adapter, Batch, Feed, Logits, Runtime, Sequence
 from kvchat.runtime.oga.adapters import AdapterFiles
 from kvchat.runtime.oga.feature_table import FeatureTable
+from kvchat.runtime.oga.pool import Pool, PooledSequence
 from kvchat.runtime.oga.processor import MARKERS, ProcessedSequence, Processor
-from kvchat.runtime.oga.sequence import (
-    ControlledSequence,
-    OgaSequence,
-    control_inputs,
-    force_step,
-    lacks_memory,
-    reported,
-)
+from kvchat.runtime.oga.sequence import OgaSequence, force_step, lacks_memory, reported
+from kvchat.runtime.oga.slots import Slots
 
 # Read once, when the library loads; its own call to switch telemetry off comes too late.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -55,31 +45,41 @@ class OgaRuntime(Runtime):
         self._options = options
         self._files = AdapterFiles(profile.folder, options.adapters)
         self._sequences: WeakSet[Sequence] = WeakSet()
-        self._idle_controls = control_inputs(profile, staged=1) if profile.controlled else {}
         self.vision = self._open_vision(profile)
         self._table = self.vision if isinstance(self.vision, FeatureTable) else None
         profile = profile.on(options.provider)
         self._load(profile.chunked() if options.long_context else profile)
+        self.pool = Pool(self._new_slots, profile, self._table, batches=self.abilities.batches)
         made_by = (GRAPH_VERSION, og.__version__, _kernels(), platform.node(), self.device)
         self.identity = repr((str(profile.folder), fingerprint(profile.folder), *made_by))
 
     def open(self, window: int) -> Sequence:
         self._allow(window)
-        shape = (self.profile, self.abilities, window)
         if self.abilities.snapshots:
-            return ControlledSequence(self._new_generator, *shape, self._table)
+            return PooledSequence(self.pool, self.abilities, window)
+        shape = (self.profile, self.abilities, window)
         sequence = (
             ProcessedSequence(self._new_generator, *shape, self.vision)
             if isinstance(self.vision, Processor)
-            else OgaSequence(self._new_plain_generator, *shape, self._table)
+            else OgaSequence(self._new_generator, *shape, self._table)
         )
         self._sequences.add(sequence)
         return sequence
 
+    def run(self, feeds: list[Feed]) -> list[Logits | Exception]:
+        return self.pool.run(feeds) if self.abilities.batches else super().run(feeds)
+
+    def has_room(self, length: int = 0, adapter: Adapter | None = None) -> bool:
+        return not self.abilities.batches or self.pool.has_room(length, adapter)
+
+    def trim(self) -> None:
+        self.pool.trim()
+
     def open_batch(self, size: int, window: int, adapter: Adapter | None) -> Batch:
+        assert not self.abilities.snapshots, "OGA's own batch needs the plain graph"
         self._allow(window)
         with reported():
-            generator = self._new_plain_generator(window, adapter, size)
+            generator = self._new_generator(window, adapter, size)
 
         def feed(rows: list[list[int]]) -> Logits:
             with reported():
@@ -98,7 +98,7 @@ class OgaRuntime(Runtime):
         return adapter
 
     def _open_vision(self, profile: Profile) -> FeatureTable | Processor | None:
-        if (profile.folder / IMAGE_LAYOUT).exists():
+        if (profile.folder / names.IMAGE_LAYOUT).exists():
             return FeatureTable(profile, self._options.threads or physical_cores())
         known = profile.multimodal and profile.family in MARKERS
         return Processor(profile, self._process) if known else None
@@ -119,8 +119,9 @@ class OgaRuntime(Runtime):
 
     def _load(self, profile: Profile) -> None:
         wanted = ACCELERATORS.get(next(iter(profile.providers), "cpu"))
+        controlled = profile.controlled and not self._options.disable
         try:
-            self._model = og.Model(_configure(profile, self._options.threads))
+            self._model, graph = _load_best_graph(profile, self._options.threads, controlled)
         except (RuntimeError, MemoryError) as error:
             raise _unloadable(profile, wanted, error) from None
         device = self._model.device_type
@@ -134,9 +135,10 @@ class OgaRuntime(Runtime):
         if amd := profile.amd:
             self.device += f" ({amd.kind})"
         self.abilities = Abilities(
-            drafts=profile.controlled,
-            snapshots=profile.controlled,
-            exact=profile.controlled and not profile.has_experts,
+            drafts=controlled,
+            snapshots=controlled,
+            exact=controlled and not profile.has_experts,
+            batches=graph == names.BATCHED_GRAPH,
             late_images=not profile.multimodal,
             chunk_limit=amd.prefill_limit if amd else None,
             rope_switch=profile.rope_switch,
@@ -150,7 +152,7 @@ class OgaRuntime(Runtime):
     def _appends_twice(self) -> bool:
         """With AMD's HIP provider that depends on the build, and only trying tells."""
         try:
-            generator = self._new_plain_generator(64, None)
+            generator = self._new_generator(64, None)
             for _ in range(2):
                 generator.append_tokens(np.zeros(2, np.int32))
         except RuntimeError:
@@ -173,18 +175,15 @@ class OgaRuntime(Runtime):
         params.set_search_options(max_length=capacity, batch_size=batch, **_NEUTRAL_SEARCH)
         generator = og.Generator(self._model, params)
         if self._table:
-            generator.set_model_input(FEATURES, self._table.rows)
+            generator.set_model_input(names.FEATURES, self._table.rows)
         if adapter:
             self._load_adapter(adapter)
             generator.set_active_adapter(self._adapters, adapter.path.stem)
         return generator
 
-    def _new_plain_generator(self, capacity: int, adapter: Adapter | None, batch: int = 1) -> Any:
-        """A controlled graph needs its controls even where nothing will move them."""
-        generator = self._new_generator(capacity, adapter, batch)
-        for name, array in self._idle_controls.items():
-            generator.set_model_input(name, array)
-        return generator
+    def _new_slots(self, count: int, capacity: int, adapter: Adapter | None) -> Slots:
+        generator = self._new_generator(capacity, adapter, count)
+        return Slots(generator, self.profile, count, capacity, batched=self.abilities.batches)
 
 
 def check_provider(name: str | None) -> None:
@@ -214,21 +213,36 @@ def _unavailable(provider: Provider, cause: str) -> SetupError:
     )
 
 
-def _configure(profile: Profile, threads: int | None) -> Any:
+def _load_best_graph(
+    profile: Profile, threads: int | None, controlled: bool
+) -> tuple[Any, str | None]:
+    """OGA's model, and which of kvchat's graphs it has. None is the one that the config names."""
+    if controlled and (profile.folder / names.BATCHED_GRAPH).exists():
+        with suppress(RuntimeError):  # Only trying tells which ONNX Runtime this OGA has loaded.
+            return og.Model(_configure(profile, threads, names.BATCHED_GRAPH)), names.BATCHED_GRAPH
+    graph = names.CONTROLLED_GRAPH if controlled else None
+    return og.Model(_configure(profile, threads, graph)), graph
+
+
+def _configure(profile: Profile, threads: int | None, graph: str | None) -> Any:
     """The model's config with every change made in memory; its file is never edited."""
     session: dict[str, Any] = {"intra_op_num_threads": threads or physical_cores()}
     session["log_severity_level"] = 4  # Failures come back as exceptions.
     decoder: dict[str, Any] = {"session_options": session}
     if _saturates(profile):
         session["session.x64quantprecision"] = "1"  # Makes the weights unsigned as they load.
-        decoder["filename"] = SATURATING_CPU_GRAPH
-    elif profile.controlled:
-        decoder["filename"] = CONTROLLED_GRAPH
+        graph = graph and names.SATURATING + graph
     # With a real pad id, an append that ends in it returns an earlier position's logits.
     pad = -(2**20) if profile.multimodal else -1  # Phi-3's images have small negative ids.
     overlay: dict[str, Any] = {"model": {"pad_token_id": pad, "decoder": decoder}}
+    if graph:
+        decoder["filename"] = graph
+        session["enable_mem_pattern"] = False  # It would plan each pass like the first one.
+        overlay["model"] |= {"vocab_size": 1, "eos_token_id": 0}  # Its own logits are a dummy.
+        overlay["model"]["context_length"] = profile.context + 2  # With room for padding.
+        overlay["search"] = {"top_k": 1}
     if chunk_size := profile.search.get("chunk_size"):
-        overlay["search"] = {"chunk_size": chunk_size}
+        overlay.setdefault("search", {})["chunk_size"] = chunk_size
     config = og.Config(str(profile.folder))
     config.overlay(json.dumps(overlay))
     # An overlay only adds to the list of providers, and activates none.
@@ -256,7 +270,7 @@ def _kernels() -> str:
 
 
 def _saturates(profile: Profile) -> bool:
-    probe = profile.folder / SATURATION_PROBE
+    probe = profile.folder / names.SATURATION_PROBE
     if not probe.exists():
         return False
     import onnxruntime

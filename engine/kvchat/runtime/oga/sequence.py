@@ -8,14 +8,11 @@ from typing import Any
 import numpy as np
 
 from kvchat.core.errors import InputError, TurnError
-from kvchat.models import control_names as names
 from kvchat.models.profile import Profile
-from kvchat.runtime.base import KV, Abilities, Adapter, Logits, Sequence
+from kvchat.runtime.base import Abilities, Adapter, Feed, Logits, Sequence
 from kvchat.runtime.oga.feature_table import FeatureTable
 from kvchat.runtime.vision import with_placeholders
 
-_STAGED_TOKENS = 64
-_CAPACITY_STEP = 512
 _NO_MEMORY = re.compile("bad.alloc|(could not|failed to|cannot) allocate", re.IGNORECASE)
 
 
@@ -46,7 +43,8 @@ class OgaSequence(Sequence):
                 self.close()  # Freed before its successor is made.
                 self._generator = self._new_generator(self.window, self.adapter)
 
-    def _run(self, tokens: list[int], rows: int) -> Logits:
+    def _run(self, feed: Feed) -> Logits:
+        tokens = feed.tokens
         self.reserve(len(self.tokens) + len(tokens))
         with self._reported():
             if self.abilities.append or not self.tokens:
@@ -57,12 +55,7 @@ class OgaSequence(Sequence):
             return logits
 
     def _append(self, tokens: list[int], *, at: int) -> None:
-        # OGA takes any id, and reads outside its tables for a bad one.
-        words = with_placeholders(tokens) if self._table else tokens
-        if min(words) < 0 or max(words) >= self._profile.vocabulary:
-            raise InputError("The prompt has a token that this model's vocabulary lacks.")
-        if self._table:
-            tokens = self._table.stage(tokens)
+        tokens = ids_to_feed(tokens, self._profile, self._table)
         # Rewinding twice in a row, or reading logits after a rewind, corrupts the cache.
         if at < self._held:
             self._generator.rewind_to(at)
@@ -87,80 +80,12 @@ class OgaSequence(Sequence):
             raise
 
 
-class ControlledSequence(OgaSequence):
-    """A sequence on a graph with kvchat's controls.
-
-    OGA allocates and zeroes KV for a generator's whole length. Since this one's KV can be
-    moved, it starts small and moves to a larger generator as it grows.
-    """
-
-    _capacity = 0
-
-    def close(self) -> None:
-        super().close()
-        self._capacity = 0
-
-    def reserve(self, length: int) -> None:
-        if min(length, self.window) <= self._capacity:
-            return
-        wanted = max(length + length // 5, self._capacity + self._capacity // 2)
-        capacity = wanted + -wanted % _CAPACITY_STEP
-        with self._reported():
-            tokens = list(self.tokens)
-            starts = range(0, len(tokens), _STAGED_TOKENS)
-            saved = [self.read(start, min(start + _STAGED_TOKENS, len(tokens))) for start in starts]
-            self.close()
-            self._open(min(capacity, self.window))
-            for start in starts:
-                self.write(tokens[start : start + _STAGED_TOKENS], saved.pop(0))
-
-    def read(self, start: int, stop: int) -> KV:
-        # Only an append makes the graph run, so the last token goes in again, and moves nothing.
-        with self._reported():
-            self._copy(1, at=len(self.tokens) - 1, write=(0, 0), read=(start, stop))
-            kv: KV = self._generator.get_output(names.KV_OUT)
-            return kv
-
-    def write(self, tokens: list[int], kv: KV) -> None:
-        self.reserve(len(self.tokens) + len(tokens))
-        with self._reported():
-            for done in range(0, len(tokens), _STAGED_TOKENS):
-                piece, at = tokens[done : done + _STAGED_TOKENS], len(self.tokens)
-                self._inputs[names.KV_IN][:, :, : len(piece)] = kv[:, :, done : done + len(piece)]
-                self._copy(len(piece), at=at, write=(at, at + len(piece)), read=(0, 0))
-                self.tokens += piece
-
-    def _run(self, tokens: list[int], rows: int) -> Logits:
-        self.reserve(len(self.tokens) + len(tokens))
-        with self._reported():
-            self._inputs[names.COPY][0], self._inputs[names.TAIL][0] = False, rows
-            self._append(tokens, at=len(self.tokens))
-            logits: Logits = self._generator.get_output(names.TAIL_LOGITS)[0]
-            return logits
-
-    def _copy(self, count: int, *, at: int, write: tuple[int, int], read: tuple[int, int]) -> None:
-        inputs = self._inputs
-        inputs[names.COPY][0] = True
-        inputs[names.WRITE_SPAN][:], inputs[names.READ_SPAN][:] = write, read
-        self._append([0] * count, at=at)  # A copy reads no ids, so no image is encoded for it.
-
-    def _open(self, capacity: int) -> None:
-        self._inputs = control_inputs(self._profile, _STAGED_TOKENS)
-        self._generator, self._capacity = self._new_generator(capacity, self.adapter), capacity
-        for name, array in self._inputs.items():
-            self._generator.set_model_input(name, array)
-
-
-def control_inputs(profile: Profile, staged: int) -> dict[str, Any]:
-    """OGA keeps pointers into these arrays, so writing to them steers each pass."""
-    staging = (2 * profile.layers, profile.kv_heads, staged, profile.head_size)
-    return {
-        names.TAIL: np.ones(1, np.int64),
-        names.COPY: np.zeros(1, np.bool_),
-        names.WRITE_SPAN: np.zeros(2, np.int64),
-        names.READ_SPAN: np.zeros(2, np.int64),
-        names.KV_IN: np.zeros(staging, np.float32),
-    }
+def ids_to_feed(tokens: list[int], profile: Profile, table: FeatureTable | None) -> list[int]:
+    # OGA takes any id, and reads outside its tables for a bad one.
+    words = with_placeholders(tokens) if table else tokens
+    if min(words) < 0 or max(words) >= profile.vocabulary:
+        raise InputError("The prompt has a token that this model's vocabulary lacks.")
+    return table.stage(tokens) if table else tokens
 
 
 def force_step(generator: Any, tokens: list[int]) -> bool:

@@ -8,7 +8,7 @@ from kvchat.models.convert.checkpoint import Floats
 from kvchat.models.convert.graph.balance import Projection
 from kvchat.models.convert.graph.writer import CONTRIB, GraphWriter, declare
 
-_INT4_BLOCK = 32  # With larger blocks, the bits of a row depend on how many rows there are.
+_INT4_BLOCK = 128  # Blocks of 32 have two thirds of the error, but take a fifth longer.
 
 
 class Float32:
@@ -32,8 +32,7 @@ class Float32:
 class Int8(Float32):
     """Integer GEMM. Each token has a scale of its own, so chunking changes no bit.
 
-    Eight-bit MatMulNBits would make prefill 1.6 times as slow, and fusing the nodes round the GEMM
-    gains only a few percent.
+    Eight-bit MatMulNBits needs fewer nodes, but takes twice as long over a prompt.
     """
 
     def _multiply(self, rows: ir.Value, weights: list[Floats]) -> list[ir.Value]:
@@ -48,15 +47,18 @@ class Int8(Float32):
             integers, scales = writer.weight(levels), writer.weight(sizes)
             # Without one of its own, ONNX Runtime 1.28 or older crashes making a weight unsigned.
             weight_zero = writer.initializer(ir.tensor(np.array(0, np.int8)))
-            inputs = (quantised, integers, step, scales, zero, weight_zero)
-            products.append(
-                writer.op("Mul", writer.op(f"{CONTRIB}.MatMulIntegerToFloat", *inputs), peaks)
-            )
+            # Given the columns' scales, the GEMM would copy them one by one in each pass.
+            inputs = (quantised, integers, peaks, step, zero, weight_zero)
+            product = writer.op(f"{CONTRIB}.MatMulIntegerToFloat", *inputs)
+            products.append(writer.op("Mul", product, scales))
         return products
 
 
 class Int4(Float32):
-    """Four-bit blocks, each with the scale that gives the least squared error."""
+    """Four-bit blocks, each with the scale that gives the least squared error.
+
+    The kernel takes rows in pairs, and rounds an odd one differently.
+    """
 
     def _multiply(self, rows: ir.Value, weights: list[Floats]) -> list[ir.Value]:
         return [self._multiply_one(rows, weight) for weight in weights]

@@ -60,13 +60,8 @@ class GraphWriter:
             ir.ExternalTensor(location, offset, array.nbytes, dtype, shape=shape, name="")
         )
 
-    def last_rows(self, hidden: ir.Value, count: ir.Value) -> ir.Value:
-        """The last `count` positions of a [batch, positions, width] value."""
-        end, axis = self.constant([2**31]), self.constant([1])
-        return self.op("Slice", hidden, self.op("Neg", count), end, axis)
-
-    def initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
-        tensor.name = self._name("constant")
+    def initializer(self, tensor: ir.TensorProtocol, name: str | None = None) -> ir.Value:
+        tensor.name = name or self._name("constant")
         value = declare(tensor.name, tensor.dtype, list(tensor.shape.dims))
         value.const_value = tensor
         self.graph.register_initializer(value)
