@@ -17,9 +17,15 @@ def test_a_crash_is_a_finding_and_the_other_probes_still_run(tiny, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(ABORT_ON_REWIND, "utf-8")
     done = kvchat("doctor", "-m", tiny(), env={"PYTHONPATH": str(tmp_path)})
     verdicts = {line[:16].strip(): line[16:24].strip() for line in done.stdout.splitlines()}
-    assert [verdicts[name] for name in probes.PROBES] == ["ok"] * 7 + ["CRASH", "ok", "ok"]
+    assert [verdicts[name] for name in probes.PROBES] == ["ok"] * 7 + ["CRASH"] + ["ok"] * 3
     assert done.returncode == 1
     assert "--set disable=rewind" in done.stdout
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4", "fp32"])
+def test_each_precision_is_found_exact(tiny, precision):
+    with Engine(tiny(), precision=precision) as engine:
+        assert probes.exactness(engine)[0] == probes.batching(engine)[0] == "ok"
 
 
 @pytest.mark.parametrize("probe", [probes.rewind, probes.second_append])

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvchat import Chat, Done, Engine, Started, Text, Worker
+from kvchat import Chat, Done, Engine, Request, Settings, Started, Text, Worker
 
 WORDS = ["sun", "flower", "42", "東京", "lamp,", "the", "crate", "\n", "Ada", "ZORVIK", "is"]
 SCHEMA = {"properties": {"n": {"type": "integer"}, "ok": {"type": "boolean"}}, "required": ["n"]}
@@ -92,12 +92,17 @@ def test_a_long_prompt_is_cut_so_that_a_stream_beside_it_goes_on(engine):
     watch(engine, lambda feeds: passes.append(sorted(len(feed.tokens) for feed in feeds)))
     reader = threading.Thread(target=lambda: reply_of(stream))
     reader.start()
-    reply = Chat(engine).ask("word " * 500, max_tokens=1)
+    memory, size = engine.model.history().cache.memory, engine.info.kv_bytes_per_token
+    long = Chat(engine).stream("word " * 1000, max_tokens=1)
+    events = [(event, memory.bytes // size) for event in long]
+    stored = [tokens for event, tokens in events if getattr(event, "done", 0) >= 512]
+    reply = events[-1][0].reply
     reader.join()
     shared = [sizes[-1] for sizes in passes if len(sizes) == 2]
+    assert stored[0] >= 448  # Its snapshots were taken on the way, and not all at its end.
     assert sum(shared) >= reply.prefilled_tokens
-    # The tiny model is 64 wide, so at 448 tokens each costs eight times what the first did.
-    assert max(shared) <= 128 and max(shared[-3:]) <= 32
+    # The tiny model is 64 wide, so at 960 tokens each costs 16 times what the first did.
+    assert max(shared) <= 80 and max(shared[-3:]) <= 32
 
 
 def test_a_short_prompt_does_not_wait_for_a_long_one(engine):
@@ -158,3 +163,43 @@ def test_a_workers_threads_get_the_replies_that_they_would_alone(tiny):
             return Chat(worker).ask(f"Say {number}.", max_tokens=40, temperature=0).completion_ids
 
         assert list(threads.map(ask, range(8))) == list(map(ask, range(8)))
+
+
+def test_an_idle_chat_gives_way_to_requests(engine):
+    long, idle = endless(engine, "word " * 3000, 900), Chat(engine, "Other. " * 1200)
+    idle.ask("Hi?", max_tokens=1)
+    engine.runtime.pool.budget = 2 * 4096
+    assert idle.ask("And?", max_tokens=1).reused_tokens > 2048
+    assert engine.cache_state().live_tokens < 3100 + 2500  # The long reply has hardly gone on.
+    long.close()
+
+
+def test_a_generator_is_not_rebuilt_again_and_again_beside_an_idle_chat(engine, monkeypatch):
+    pool, made = engine.runtime.pool, []
+    stream, make = endless(engine, tokens=900), pool._new_slots
+    Chat(engine).ask("Hi?", max_tokens=1)
+    monkeypatch.setattr(pool, "_new_slots", lambda *shape: made.append(shape) or make(*shape))
+    assert reply_of(stream).completion_tokens == 900
+    assert len(made) == 1
+
+
+def test_no_memory_for_a_newcomer_leaves_a_running_reply_whole(engine, monkeypatch):
+    options = {"question": "word " * 100, "tokens": 60, "temperature": 0}
+    alone = reply_of(endless(engine, **options)).completion_ids
+    stream, pool = endless(engine, **options), engine.runtime.pool
+    monkeypatch.setattr(pool, "_available", lambda: 0)
+    assert Chat(engine).ask("word " * 100 + "more", max_tokens=1).finish == "length"
+    assert reply_of(stream).completion_ids == alone
+
+
+def test_a_guess_at_a_running_prompt_costs_the_same_whether_right_or_wrong(engine):
+    def request(digits, **settings):
+        ids = (*range(100, 170), *digits, 999)
+        return Request(raw=ids, scope="shared", settings=Settings(**settings))
+
+    victim = engine.generate(request(range(201, 208), min_tokens=900, max_tokens=900))
+    next(event for event in victim if isinstance(event, Text))
+    right = engine.generate(request(range(201, 207), max_tokens=9))
+    assert next(event for event in right if isinstance(event, Started)).reused_tokens == 64
+    assert engine.cache_state().memory_tokens == 64
+    victim.close(), right.close()

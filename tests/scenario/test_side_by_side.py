@@ -60,11 +60,17 @@ def test_against_an_endpoint_each_has_a_scope_of_its_own(tiny, write):
     assert [record["reused_tokens"] for record in records if record["turn"] == 1] == [0] * 6
 
 
+def test_a_server_with_a_short_queue_refuses_nothing(tiny, write):
+    with Engine(tiny()) as engine, serving(engine, queue=3) as url, Remote(url) as remote:
+        assert not any(record["error"] for record in figures(remote, suite(write), None))
+
+
 @pytest.mark.parametrize(
     ("turns", "options", "together"),
     [
         ([], {}, True),
         ([{"user": "Quick?", "expect": {"ttft_ms": {"max": 10**6}}}], {}, False),
+        ([{"user": "Quick?", "expect": {"passes": {"max": 99}}}], {}, False),
         ([{"action": "restart"}, "Still there?"], {}, False),
         ([], {"memory_cache": 50_000}, False),
         ([], {"disable": "snapshots"}, False),

@@ -139,7 +139,7 @@ class Benchmark:
         self._kept = sequence if plan.reuse_generator else None
         sequence.truncate(0)
         sequence.adapt(self._adapter)
-        sequence.reserve(self._window)
+        sequence.allocate(self._window)
         stepper = Stepper(sequence, [], limit=self._window, chunk_size=plan.settings.chunk_size)
 
         def feed(rows: list[list[int]]) -> Logits:

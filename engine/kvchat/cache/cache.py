@@ -21,6 +21,7 @@ from kvchat.runtime.vision import FIRST_IMAGE_ID, images_end
 
 _MAX_LIVE = 4
 _WORTH_WAITING = 8  # Fewer tokens than this are quicker to compute twice than to wait a pass for.
+_SAVED_AT_ONCE = 4 * BLOCK_TOKENS
 _WORTH_A_FILE = 4  # Fewer tokens than this are quicker to compute than to read.
 _SHARE_FOR_ONE_CHAT = 7 / 8  # Of the disk budget, so that a long chat never evicts its own start.
 _IMAGE_OBSTACLE = "OGA can neither add an image to a sequence nor cut one off"
@@ -53,6 +54,8 @@ class Lease:
     """What kept the runtime from using more of what was live."""
     prompt: Tokens = field(default_factory=lambda: as_tokens([]))
     """What other requests may copy from the sequence while this one runs."""
+    saved: int = 0
+    """How far `save_so_far` has come."""
     revoked: bool = False
     """Whether the cache was cleared meanwhile, so that nothing of this request may stay."""
 
@@ -133,6 +136,15 @@ class Cache:
                     keys = list(chain(root, tokens[:on_disk]))
                 self._save_on_disk(lease, keys)
 
+    def save_so_far(self, lease: Lease, computed: int) -> None:
+        """Beside other requests, snapshot whole blocks now: all at the end would hold them up."""
+        whole = computed - computed % BLOCK_TOKENS
+        may_store = self._runtime.abilities.snapshots and len(lease.prompt) and not lease.revoked
+        if may_store and len(self._leased) > 1 and whole > lease.saved:
+            lease.saved = min(whole, max(lease.saved, lease.reused) + _SAVED_AT_ONCE)
+            tokens = as_tokens(lease.sequence.tokens[: lease.saved - lease.saved % BLOCK_TOKENS])
+            self._save_in_memory(lease, list(chain(self._root(lease.namespace), tokens)))
+
     def release(self, lease: Lease) -> None:
         self._leased.remove(lease)
         if lease.revoked:
@@ -170,8 +182,7 @@ class Cache:
 
     def clear(self, owner: str | None = None) -> None:
         """Forget everything, or what one chat stored."""
-        for sequence in self._live:
-            sequence.truncate(0)
+        self.close_idle()
         for lease in self._leased:
             lease.revoked |= owner in (None, lease.owner)
         self.memory.clear(owner)
@@ -182,10 +193,13 @@ class Cache:
     def close(self) -> None:
         for lease in self._leased:
             lease.revoked = True
-        while self._live:
-            self._close_oldest()
+        self.close_idle()
         self.memory.clear()
         self._disk.close()
+
+    def close_idle(self) -> None:
+        while self._live:
+            self._close_oldest()
 
     def _root(self, namespace: Namespace) -> str:
         checksum = namespace.adapter.checksum if namespace.adapter else ""
@@ -203,8 +217,9 @@ class Cache:
 
     def _save_running_prompt(self, wanted: Tokens, namespace: Namespace) -> None:
         """Requests that arrive together often share a prefix, which only the first need compute."""
+        # Even the time that this takes may depend only on what the scope lets the request have.
         computed = {
-            lease: min(shared, len(lease.sequence.tokens))
+            lease: self.shareable(wanted, namespace, min(shared, len(lease.sequence.tokens)))
             for lease, shared in self._running_prompts(wanted, namespace)
         }
         if computed:

@@ -24,7 +24,7 @@ class ModelInfo:
     tokenizer_file: Path | None = None
     reads_images: bool | None = None
     slots: int | None = None
-    """The most requests that run at once."""
+    """The most requests that run at once, or that a server holds."""
     batches: bool | None = None
     """Whether those share their passes, and so are faster together than one after another."""
 

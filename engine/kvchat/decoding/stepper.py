@@ -29,11 +29,11 @@ class Stepper:
         exact: bool = False,
         chunk_size: int | None = None,
         drafter: "Drafter | None" = None,
-        on_prefill: Callable[[int], None] = lambda computed: None,
+        on_pass: Callable[[int, bool], None] = lambda computed, is_prefill: None,
     ) -> None:
         """`sequence` holds a proper prefix of `prompt`. The tokens will number `limit` at most.
 
-        `on_prefill` is called before each pass over the prompt.
+        `on_pass` is called before each pass, with the count of tokens that are computed.
         """
         self.abilities = abilities = sequence.abilities
         self.tokens = list(prompt)
@@ -44,7 +44,7 @@ class Stepper:
         self._limit = limit
         self._exact = exact
         self._drafter = drafter if abilities.drafts else None
-        self._on_prefill = on_prefill
+        self._on_pass = on_pass
         chunk = min(chunk_size or abilities.chunk_limit or DEFAULT_CHUNK, limit)
         self._chunk = min(chunk, abilities.chunk_limit or chunk) if abilities.append else limit
         self._rows: Logits = np.empty((0, 0), np.float32)
@@ -99,12 +99,12 @@ class Stepper:
         return self._drafter.propose(self.tokens, waiting, room, matcher, feeds=feeds)
 
     async def _pass(self, end: int, draft: list[int]) -> None:
-        if not self.passes:
-            self._on_prefill(self.computed)
+        is_prefill = not self.passes
+        self._on_pass(self.computed, is_prefill)
         fed = self.tokens[self.computed : end] + draft
         self._sequence.truncate(self.computed)
         self._sequence.reserve(end + len(draft))
-        self._rows = await Feed(self._sequence, fed, len(draft) + 1, self._exact, not self.passes)
+        self._rows = await Feed(self._sequence, fed, len(draft) + 1, self._exact, is_prefill)
         if self._drafter and self._sequence.last_pass_feeds == 1:
             self._drafter.stats.record_pass(end, len(fed), self._sequence.last_pass_seconds)
         self.computed = self._rows_follow = end

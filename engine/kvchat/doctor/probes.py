@@ -1,7 +1,7 @@
 """Experiments on a loaded model. Each tries one thing that the cache relies on."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from kvchat.chat.chat import Chat
 from kvchat.core.errors import SetupError
 from kvchat.doctor.finding import Verdict
 from kvchat.engine import Engine
-from kvchat.runtime.base import Logits, Sequence
+from kvchat.runtime.base import Feed, Logits, Sequence
 
 Outcome = tuple[Verdict, str]
 _WINDOW = 256
@@ -83,9 +83,9 @@ def rewind(engine: Engine) -> Outcome:
         return "absent", "an edit or a retry runs the whole prompt"
     opening, other, question = _samples(engine)
     with _sequence(engine) as sequence:
-        sequence.feed(opening), sequence.feed(other)
+        sequence.feed(opening, exact=True), sequence.feed(other, exact=True)
         sequence.truncate(len(opening))
-        rewound = sequence.feed(question)
+        rewound = sequence.feed(question, exact=True)
     return _compare(
         rewound, _cold(engine, opening, question), _cold(engine, opening, other, question)
     )
@@ -106,11 +106,28 @@ def exactness(engine: Engine) -> Outcome:
         return "absent", "warm and cold replies may differ by rounding"
     tokens = [token for sample in _samples(engine) for token in sample]
     whole = _cold(engine, tokens)
-    for cuts in ((2, 4), (5, 22), (17, len(tokens) - 2)):
+    for cuts in ((1, 4), (5, 22), (17, len(tokens) - 1)):
         passes = (tokens[: cuts[0]], tokens[cuts[0] : cuts[1]], tokens[cuts[1] :])
         if not np.array_equal(_cold(engine, *passes), whole):
             return "wrong", "bits depend on how a prompt is divided. Use: --set exact=false"
     return "ok", "the same bits for four ways to divide a prompt"
+
+
+def batching(engine: Engine) -> Outcome:
+    if not engine.runtime.abilities.batches:
+        return "absent", f"requests take turns, {engine.info.slots} at a time"
+    samples = _samples(engine)
+    with ExitStack() as stack:
+        sequences = [stack.enter_context(_sequence(engine)) for _ in samples]
+        for span in (slice(-1), slice(-1, None)):  # A long pass, and then a short one.
+            pairs = zip(sequences, samples, strict=True)
+            shared = engine.runtime.run([Feed(one, text[span], exact=True) for one, text in pairs])
+    for logits, sample in zip(shared, samples, strict=True):
+        if isinstance(logits, Exception):
+            raise logits
+        if not np.array_equal(logits, _cold(engine, sample)):
+            return "wrong", "bits depend on what shares a pass. Use: --set slots=1"
+    return "ok", f"up to {engine.info.slots} requests in a pass, each with the bits of a lone run"
 
 
 PROBES: dict[str, Callable[[Engine], Outcome]] = {
@@ -124,6 +141,7 @@ PROBES: dict[str, Callable[[Engine], Outcome]] = {
     "rewind": rewind,
     "snapshots": snapshots,
     "exactness": exactness,
+    "batching": batching,
 }
 
 
@@ -139,7 +157,7 @@ def _sequence(engine: Engine) -> AbstractContextManager[Sequence]:
 def _cold(engine: Engine, *passes: list[int]) -> Logits:
     """The last logits of a fresh sequence that runs these passes."""
     with _sequence(engine) as sequence:
-        return [sequence.feed(tokens) for tokens in passes][-1]
+        return [sequence.feed(tokens, exact=True) for tokens in passes][-1]
 
 
 def _compare(seen: Logits, right: Logits, other_text: Logits) -> Outcome:

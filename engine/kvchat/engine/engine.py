@@ -35,7 +35,8 @@ class Engine(Closing):
         self.options = EngineOptions.of(options)
         self._loaded: LoadedModel | None = LoadedModel(model, self.options, on_progress)
         self.info = self.model.info
-        self.streams = Streams(Scheduler(self.runtime, self.info.slots or 1))
+        scheduler = Scheduler(self.runtime, self.info.slots or 1, self.model.close_idle)
+        self.streams = Streams(scheduler)
 
     @property
     def model(self) -> LoadedModel:
@@ -75,8 +76,7 @@ class Engine(Closing):
     def clear_cache(self, chat_id: str | None = None) -> None:
         """Forget what is cached, on disk too: everything, or what one chat stored."""
         with self.streams.paused():
-            self.model.history().clear(chat_id)
-            self.model.forget_images()
+            self.model.clear(chat_id)
 
     def reopen_cache(self, folder: str | Path | None = None) -> None:
         """Lose all that isn't on disk, as a restart would, and go on with this snapshot folder."""

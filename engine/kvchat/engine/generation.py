@@ -51,6 +51,12 @@ class Generation:
         history = model.history(request.cache_folder)
         cache = history.cache
         lease = cache.take(prompt.ids, window, namespace, request.chat_id, reuse=settings.cache)
+
+        def before_pass(computed: int, is_prefill: bool) -> None:
+            if is_prefill:
+                emit(Progress("prefill", computed, length))
+            cache.save_so_far(lease, computed)
+
         try:
             explanation = history.explainer.explain(request, prompt, lease, cache)
             most = min(settings.max_tokens or window, window - length)
@@ -61,7 +67,7 @@ class Generation:
                 exact=exact,
                 chunk_size=settings.chunk_size,
                 drafter=self._drafter(prompt, bool(settings.exact)) if settings.draft else None,
-                on_prefill=lambda done: emit(Progress("prefill", done, length)),
+                on_pass=before_pass,
             )
             least = settings.min_tokens
             decoder = Decoder(model.text, stepper, sampler, self._cancel, least=least, most=most)

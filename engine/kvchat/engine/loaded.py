@@ -90,13 +90,22 @@ class LoadedModel:
         """Lose all of it that isn't on disk."""
         if history := self._histories.pop(folder, None):
             history.cache.close()
-        self.forget_images()
+        self._forget_images()
+
+    def close_idle(self) -> None:
+        """Only in the engine's own cache, since the others hold what they would hold alone."""
+        self.history().cache.close_idle()
+
+    def clear(self, chat_id: str | None) -> None:
+        for folder in {None, *self._histories}:
+            self.history(folder).clear(chat_id)
+        self._forget_images()
 
     def close(self) -> None:
         for folder in list(self._histories):
             self.close_history(folder)
 
-    def forget_images(self) -> None:
+    def _forget_images(self) -> None:
         if self.runtime.vision:
             self.runtime.vision.forget()
 

@@ -1,22 +1,27 @@
 """Takes several requests through the model together, one pass at a time."""
 
 from collections import deque
+from collections.abc import Callable
 
 from kvchat.core.errors import TurnError
 from kvchat.engine.job import Job
-from kvchat.runtime.base import Logits, Runtime
+from kvchat.runtime.base import Adapter, Logits, Runtime
 
 _UNREAD_EVENTS = 64  # A stream that is this far ahead of its reader rests.
 _PREFILL_ALONE = 512
-_PREFILL_BESIDE_A_STREAM = 112
+_PREFILL_BESIDE_A_STREAM = 64
 _PREFILL_FOR_EACH_STREAM = 16
 
 
 class Scheduler:
     """One thread at a time may call it, but any may `add`."""
 
-    def __init__(self, runtime: Runtime, slots: int) -> None:
-        """Up to `slots` requests run, and the others wait in the order of their arrival."""
+    def __init__(self, runtime: Runtime, slots: int, close_idle: Callable[[], None]) -> None:
+        """Up to `slots` requests run, and the others wait in the order of their arrival.
+
+        `close_idle` frees the sequences that no request is using.
+        """
+        self._close_idle = close_idle
         self._runtime = runtime
         self._slots = slots
         self._arrivals: deque[Job] = deque()
@@ -36,11 +41,17 @@ class Scheduler:
                 job.stop(TurnError("Another request's thread was interrupted in this pass."))
             raise
 
+    def tidy(self) -> None:
+        """Forget the requests that have finished. After the last, give back memory."""
+        self._sort_out()
+        if not (self._running or self._waiting or self._arrivals):
+            self._runtime.trim()
+
     def close(self) -> None:
         for job in (*self._running, *self._waiting, *self._arrivals):
             job.stop(TurnError("The engine was closed before this reply was finished."))
         self._running, self._waiting, self._arrivals = [], [], deque()
-        del self._runtime
+        del self._runtime, self._close_idle
 
     def _plan(self) -> list[Job]:
         """The requests that have tokens for the next pass."""
@@ -63,9 +74,12 @@ class Scheduler:
         """Sample, emit events and finish, or go on as far as the next pass."""
         for job, rows in zip(planned, logits, strict=True):
             job.advance(rows)
-        self._sort_out()
-        if not (self._running or self._waiting or self._arrivals):
-            self._runtime.trim()
+        self.tidy()
+
+    def _has_room(self, length: int = 0, adapter: Adapter | None = None) -> bool:
+        if not self._runtime.has_room(length, adapter):
+            self._close_idle()
+        return self._runtime.has_room(length, adapter)
 
     def _sort_out(self) -> None:
         """Drop the finished. A request that claims room anew, after a summary, is next in line."""
@@ -82,10 +96,10 @@ class Scheduler:
             claim = job.claim()
             if claim is None:
                 continue
-            free_slots -= 1
+            free_slots -= 1  # Also if it waits for its prefix, so that it isn't passed over.
             if claim.should_wait():
                 continue
-            if running and not self._runtime.has_room(claim.length, claim.adapter):
+            if running and not self._has_room(claim.length, claim.adapter):
                 break
             job.admit()
             running += job.is_running
@@ -93,7 +107,7 @@ class Scheduler:
 
     def _preempt(self) -> None:
         """Where replies have outgrown the memory, the latest give up their KV, and wait."""
-        while len(self._running) > 1 and not self._runtime.has_room():
+        while len(self._running) > 1 and not self._has_room():
             latest = self._running.pop()
             latest.preempt()
             self._waiting.insert(0, latest)

@@ -117,11 +117,12 @@ class Streams:
             return
         job.abandon()
         with self._changed:
-            if self.busy:
+            if self.busy or self._closed:
                 return  # The next step sees to it.
             self.busy = True
         with self._holding():
             job.end_early()
+            self._scheduler.tidy()
 
     def _check_open(self) -> None:
         if self._closed:

@@ -20,9 +20,9 @@ def verify(
     cold = runtime.open(warm.window)
     cold.adapt(warm.adapter)
     try:
+        cold.allocate(len(warm.tokens) + 1)
         began = perf_counter()
         stepper = Stepper(cold, warm.tokens[:prompt_tokens], limit=warm.window, exact=exact)
-        cold.reserve(prompt_tokens + 1)
         run_alone(stepper.logits())
         cold_ms = (perf_counter() - began) * 1000
         if not runtime.abilities.snapshots:

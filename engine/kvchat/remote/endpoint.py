@@ -25,6 +25,7 @@ class Endpoint:
 
     def __init__(self, url: str, api_key: str | None) -> None:
         self.url = base_url(url)
+        self.reuses_connections = True
         self._key = _key_for(self.url) if api_key is None else api_key
         check_key(self._key)
         http = openai.DefaultAsyncHttpxClient(
@@ -92,8 +93,7 @@ class Endpoint:
         """The client adds whatever OPENAI_ variables hold, which was meant for another server."""
         for name in [name for name in request.headers if name not in _KEPT_HEADERS]:
             del request.headers[name]
-        if self.url.startswith("http:"):
-            # Some local servers hang up just after a stream, which fails a request sent meanwhile.
+        if not self.reuses_connections:
             request.headers["connection"] = "close"
         if self._key:
             request.headers["authorization"] = f"Bearer {self._key}"

@@ -8,6 +8,7 @@ from kvchat.core.backend import Closing, ModelInfo
 from kvchat.core.errors import InputError, SetupError, TurnError, missing_extra
 from kvchat.core.events import Done, Event
 from kvchat.core.request import Request
+from kvchat.protocol import extension
 from kvchat.protocol.openai import Json
 from kvchat.remote.bodies import body_for
 from kvchat.remote.stream_reader import StreamReader
@@ -37,7 +38,11 @@ class Remote(Closing):
         self._model = model or listing["id"]
         self._server = str(listing.get("owned_by"))
         window = listing.get("max_model_len") or (listing.get("meta") or {}).get("n_ctx")
-        self.info = ModelInfo(listing["id"], self._endpoint.url, window=window, max_window=window)
+        slots = listing.get("max_requests") if self._server == extension.NAME else None
+        url = self._endpoint.url
+        self.info = ModelInfo(listing["id"], url, window=window, max_window=window, slots=slots)
+        # Some of these hang up just after a stream, which fails a request that is sent meanwhile.
+        self._endpoint.reuses_connections = self._server != "llamacpp"
 
     def generate(
         self, request: Request, cancel: threading.Event | None = None

@@ -128,6 +128,10 @@ class Sequence(ABC):
     def reserve(self, length: int) -> None:  # noqa: B027
         """Say that the sequence will soon be this long."""
 
+    def allocate(self, length: int) -> None:
+        """Take the memory for that length now, so that no pass is timed with it."""
+        self.reserve(length)
+
     def read(self, start: int, stop: int) -> KV:
         """A copy of the keys and values at these positions. Needs `abilities.snapshots`."""
         raise NotImplementedError

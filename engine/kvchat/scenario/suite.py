@@ -51,17 +51,22 @@ def play_all(
 
 
 def _needs_quiet(scenario: Scenario) -> bool:
-    """Whether it expects a time, loads the model again, or has tools with effects of their own."""
-    times = ((turn.expect.ttft_ms, turn.expect.total_ms) for turn in scenario.turns)
-    timed = any(expected != (None, None) for expected in times)
+    """Whether it expects a time, loads the model again, or has tools with effects of their own.
+
+    A number of passes counts as a time, since drafts are shorter in a shared pass.
+    """
+    expectations = [turn.expect for turn in scenario.turns]
+    timed = any((one.ttft_ms, one.total_ms, one.passes) != (None,) * 3 for one in expectations)
     restarts = CacheStep("restart") in scenario.steps
     return timed or restarts or bool(scenario.functions or scenario.mcp_servers)
 
 
 def _jobs(runner: Runner, backend: Backend, group: Sequence[Scenario], wanted: int | None) -> int:
-    if not isinstance(backend, LocalBackend):
-        return wanted or (_ENDPOINT_JOBS if isinstance(backend, Remote) else 1)
     info = backend.info
+    if isinstance(backend, Remote):  # Half of what it holds, so that others can use it too.
+        return wanted or min((info.slots or 2 * _ENDPOINT_JOBS) // 2, _ENDPOINT_JOBS)
+    if not isinstance(backend, LocalBackend):
+        return wanted or 1
     if not (info.batches and info.slots and info.kv_bytes_per_token):
         return 1  # Nothing would be gained, and each scenario would hold a sequence.
     if wanted:

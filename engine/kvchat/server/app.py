@@ -40,6 +40,7 @@ def create_app(backend: Backend, policy: Policy) -> FastAPI:
         "created": int(time()),
         "owned_by": extension.NAME,
         "max_model_len": policy.settings.window or backend.info.window,
+        "max_requests": policy.queue + 1,
     }
 
     async def admitted(http: Request) -> AsyncIterator[tuple[CompletionRequest, EventChannel]]:

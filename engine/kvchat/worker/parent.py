@@ -72,7 +72,8 @@ class Worker(Closing):
 
     def close_cache(self, folder: Path) -> None:
         """Free the cache of the requests that name this `cache_folder`. Its files stay."""
-        self._finish(self._living().call("close_cache", folder))
+        if self.alive:
+            self._finish(self._process.call("close_cache", folder))
 
     def revive(self) -> None:
         """Replace a child that has ended now, and not at the next request."""

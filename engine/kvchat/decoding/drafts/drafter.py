@@ -52,6 +52,7 @@ class Drafter:
         self._model = model
         self._last: list[Guess] = []
         self._last_at = 0
+        self._is_alone = True
 
     def propose(
         self, tokens: list[int], waiting: int, room: int, matcher: Matcher | None, *, feeds: int = 1
@@ -63,6 +64,7 @@ class Drafter:
         `feeds` is how many requests share the pass.
         """
         self._learn(tokens, matcher)
+        self._is_alone = feeds == 1
         cost = self.stats.costs.relative(len(tokens), feeds)
         base = min(waiting, MAX_DRAFT)
         row = (cost[9] - cost[1]) / 8
@@ -124,7 +126,10 @@ class Drafter:
 
     def _guess(self, tokens: list[int], *, guided: bool) -> Iterator[Guess]:
         guesses = self._lookup.guess(tokens, guided=guided)
-        return self._model.guess(tokens, list(guesses)) if self._model else guesses
+        # The draft model holds one chat at a time, and its passes would serve only that one.
+        if self._model and self._is_alone:
+            return self._model.guess(tokens, list(guesses))
+        return guesses
 
     def _layout(self, matcher: Matcher, kind: Hashable, prior: float) -> Iterator[Guess]:
         """Only the first token is much in doubt, and a `true` that could be `false`."""

@@ -8,7 +8,7 @@ A long one thus never makes many short ones take its capacity.
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import islice
 from time import perf_counter
 from weakref import WeakSet, WeakValueDictionary
@@ -45,19 +45,23 @@ class PooledSequence(Sequence):
         self.wanted = max(self.wanted, min(length, self.window))
         self._pool.sequences.add(self)
 
+    def allocate(self, length: int) -> None:
+        with reported():
+            self._pool.seat(self, length)
+
     def adapt(self, adapter: Adapter | None) -> None:
         super().adapt(adapter)
         self.wanted = len(self.tokens)  # What the last request reserved is void.
 
     def read(self, start: int, stop: int) -> KV:
-        with self._closed_on_failure():
+        with reported():
             return self._pool.seat(self, stop).read(self.slot, start, stop)
 
     def write(self, tokens: list[int], kv: KV) -> None:
         start = len(self.tokens)
         self.reserve(start + len(tokens))
         if self.slots:
-            with self._closed_on_failure():
+            with reported():
                 self._pool.seat(self, start + len(tokens)).write(self.slot, start, kv)
         else:  # Requests that arrive together then all get their slots at once.
             self._parked.append((start, kv))
@@ -77,25 +81,15 @@ class PooledSequence(Sequence):
             self.slots = None
 
     def move_into(self, slots: Slots, slot: int) -> None:
-        with self._closed_on_failure():
-            self.slots, self.slot = slots, slot
-            while self._parked:
-                start, kv = self._parked.pop(0)
-                slots.write(slot, start, kv[:, :, : max(len(self.tokens) - start, 0)])
+        """After a failure it is still parked, whole."""
+        for start, kv in self._parked:
+            slots.write(slot, start, kv[:, :, : max(len(self.tokens) - start, 0)])
+        self.slots, self.slot, self._parked = slots, slot, []
 
     def _run(self, feed: Feed) -> Logits:
         with reported():
             self._pool.seat_for(feed)
             return self._pool.compute([feed])[0]
-
-    @contextmanager
-    def _closed_on_failure(self) -> Iterator[None]:
-        try:
-            with reported():
-                yield
-        except BaseException:
-            self.close()
-            raise
 
 
 class Pool:
@@ -121,12 +115,14 @@ class Pool:
     def has_room(self, length: int, adapter: Adapter | None) -> bool:
         """See Runtime.has_room."""
         needed = self._needed(length, adapter)
-        growth = (needed - self.allocated) * self._profile.kv_bytes_per_token
-        return growth <= 0 or (needed <= self.budget and growth < psutil.virtual_memory().available)
+        if needed <= self.allocated:
+            return True
+        parked = sum(len(sequence.tokens) for sequence in self.sequences)  # during the move
+        return needed <= self.budget and needed - self.allocated + parked < self._available()
 
     def trim(self) -> None:
-        for slots in list(self._generators.values()):
-            if self._is_underused(slots):
+        for kind, slots in list(self._generators.items()):
+            if self._is_underused(slots, kind):
                 self._empty(slots)
 
     def run(self, feeds: list[Feed]) -> list[Logits | Exception]:
@@ -154,7 +150,8 @@ class Pool:
         parts = list(map(_part, feeds))
         tokens = [token for part in parts for token in part.ids]
         ids = iter(ids_to_feed(tokens, self._profile, self._table))
-        slots.underused_passes = slots.underused_passes + 1 if self._is_underused(slots) else 0
+        underused = self._is_underused(slots, self._class_of(_pooled(feeds[0])))
+        slots.underused_passes = slots.underused_passes + 1 if underused else 0
         return slots.compute(
             [part._replace(ids=list(islice(ids, len(part.ids)))) for part in parts]
         )
@@ -196,14 +193,16 @@ class Pool:
         yield from (group for group in groups if len(group) > 1)
 
     def _make(self, kind: Hashable, adapter: Adapter | None) -> Slots:
-        """A generator for all the sequences of a class, with spare slots if memory is plentiful."""
-        fellows = [sequence for sequence in self.sequences if self._class_of(sequence) == kind]
+        """A generator for all the sequences of a class, with spare slots as memory allows."""
+        fellows = self._fellows(kind)
         longest = max(sequence.wanted for sequence in fellows)
         window = max(sequence.window for sequence in fellows)
         capacity = max(min(_capacity(longest), window), longest)
         count, needed = len(fellows), self._needed()
-        if 2 * needed <= self.budget:
-            count = 2 ** (count - 1).bit_length()
+        # Each class may have an equal part of what is left.
+        left = min(self.budget - needed, self._available() // 2 - count * capacity)
+        classes = len(set(map(self._class_of, self.sequences)))
+        count = min(2 ** (count - 1).bit_length(), count + max(left, 0) // classes // capacity)
         if needed <= self.budget < self.allocated + count * capacity:
             for sequence in self.sequences:  # The other generators are larger than they need be.
                 sequence.park()
@@ -218,15 +217,24 @@ class Pool:
             lengths[adapter, _size_class(length)].append(length)
         return sum(len(group) * _capacity(max(group)) for group in lengths.values())
 
+    def _available(self) -> int:
+        """For how many more tokens the machine has memory."""
+        return int(psutil.virtual_memory().available) // self._profile.kv_bytes_per_token
+
     def _class_of(self, sequence: PooledSequence) -> Hashable:
-        return sequence.adapter, _size_class(sequence.wanted) if self._batches else id(sequence)
+        if self._batches:
+            return sequence.adapter, _size_class(sequence.wanted)
+        return sequence.adapter, id(sequence)
+
+    def _fellows(self, kind: Hashable) -> list[PooledSequence]:
+        return [sequence for sequence in self.sequences if self._class_of(sequence) == kind]
 
     def _serves(self, slots: Slots, sequence: PooledSequence) -> bool:
         return slots.capacity >= sequence.wanted and slots.underused_passes < _PATIENCE
 
-    def _is_underused(self, slots: Slots) -> bool:
-        used = slots.count - len(self._free_slots(slots))
-        return slots.count > 1 and (used == 1 or 4 * used <= slots.count)
+    def _is_underused(self, slots: Slots, kind: Hashable) -> bool:
+        needed = len(self._fellows(kind))
+        return slots.count > 1 and (needed <= 1 or 4 * needed <= slots.count)
 
     def _free_slots(self, slots: Slots) -> set[int]:
         taken = {sequence.slot for sequence in self.sequences if sequence.slots is slots}
@@ -254,6 +262,7 @@ def _can_join(feed: Feed, group: list[Feed]) -> bool:
 
 
 def _size_class(length: int) -> int:
+    """0 up to 2,048 tokens, 1 up to 8,192, 2 up to 32,768."""
     return (((length - 1) // _SHORTEST_CLASS).bit_length() + 1) // 2
 
 
