@@ -1,19 +1,26 @@
 """Families that kvchat leaves to OGA's builder, against transformers."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import onnx_ir as ir
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from kvchat import Chat, Engine, Request, Settings, SetupError
 from kvchat.core.events import final_reply
 from kvchat.core.options import EngineOptions
+from kvchat.models.control_names import REFERENCE
 from kvchat.models.convert import builder
+from kvchat.models.convert.reference import prompt_ids
 from kvchat.models.prepare import prepare
 from kvchat.models.profile import Profile
-from support.tiny import agrees, edited_conversation, reference
+from kvchat.runtime.agreement import check_agreement
+from support import oracle
+from support.tiny import agrees, edited_conversation, make_ready, reference
 
-FAMILIES = ("gemma3_text", "gpt_oss", "phi3", "lfm2")
+FAMILIES = ("gpt_oss", "lfm2")
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +29,10 @@ def built(tiny):
     jobs = {family: (tiny(family), EngineOptions(precision="fp32")) for family in FAMILIES}
     jobs["dml"] = (tiny(), EngineOptions(recipe="oga-igpu"))
     with ThreadPoolExecutor(2) as pool:
-        made = {name: pool.submit(prepare, *job, lambda _: None) for name, job in jobs.items()}
+        made = {
+            name: pool.submit(prepare, *job, lambda _: None, check_agreement)
+            for name, job in jobs.items()
+        }
     return lambda name: made[name].result()
 
 
@@ -46,15 +56,14 @@ def test_edits_and_rewinds_give_what_transformers_gives_cold(load, tiny, family)
     assert replies[2].reused_tokens > 0 or family == "lfm2"
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "gpt_oss"])
-def test_sliding_window_models_get_snapshots(load, tiny, family):
-    with load(family) as engine:
+def test_a_model_with_a_sliding_window_gets_snapshots(load, tiny):
+    with load("gpt_oss") as engine:
         first, second = (Chat(engine, name, max_tokens=3, temperature=0) for name in "AB")
         first.ask("A question that is longer than the sliding window?")
         second.ask("Something else.")
         back = first.ask("And now?")
     assert back.cache == "restore"
-    assert agrees(reference(tiny(family)), back)
+    assert agrees(reference(tiny("gpt_oss")), back)
 
 
 def test_a_model_with_recurrent_state_rebuilds_and_says_why(load):
@@ -64,9 +73,10 @@ def test_a_model_with_recurrent_state_rebuilds_and_says_why(load):
     assert "can't rewind" in retried.cache_reason
 
 
-def test_long_rope_is_right_on_both_sides_of_its_switch(load, tiny):
+def test_a_ready_model_is_right_on_both_sides_of_long_ropes_switch(tiny, tmp_path):
+    shutil.copy(tiny("phi3") / "config.json", make_ready(tiny("phi3"), tmp_path / "ready"))
     oracle, settings = reference(tiny("phi3")), Settings(max_tokens=4, temperature=0, chunk_size=8)
-    with load("phi3") as engine:
+    with Engine(tmp_path / "ready", threads=1) as engine:
         prompts = (tuple(range(100, 100 + length)) for length in (20, 31, 50, 32, 33, 28, 60))
         replies = [
             final_reply(engine.generate(Request(raw=ids, settings=settings))) for ids in prompts
@@ -85,7 +95,25 @@ def test_a_checkpoint_for_a_gpu_is_built_for_that_provider(built):
     assert ir.load(stored.folder / "model.onnx").graph.outputs[0].dtype == ir.DataType.FLOAT16
 
 
+def test_a_missing_tensor_is_not_left_at_random(tiny, tmp_path):
+    file = shutil.copytree(tiny("lfm2"), tmp_path / "model") / "model.safetensors"
+    save_file({k: v.copy() for k, v in load_file(file).items() if "q_proj" not in k}, file)
+    with pytest.raises(SetupError, match=r"lacks the tensor .*q_proj"):
+        Engine(file.parent, precision="fp32")
+
+
+def test_a_conversion_that_disagrees_with_its_checkpoint_is_refused(built, tiny, tmp_path):
+    folder = shutil.copytree(built("lfm2").folder, tmp_path / "model")
+    ids = prompt_ids(folder)
+    np.save(folder / REFERENCE, oracle.logits(tiny("lfm2"), ids))
+    check_agreement(folder, "fp32")
+    np.save(folder / REFERENCE, oracle.logits(tiny("lfm2"), ids[::-1]))
+    with pytest.raises(SetupError, match="doesn't agree with the checkpoint"):
+        check_agreement(folder, "int4")
+
+
 def test_an_old_builder_is_not_trusted_with_gpt_oss(tiny, monkeypatch):
+    monkeypatch.setattr(builder, "save_reference", lambda *_: None)
     monkeypatch.setattr(builder, "version", lambda name: "0.14.0")
     with pytest.raises(SetupError, match=r"needs OGA 0\.18"):
         Engine(tiny("gpt_oss"), precision="int4")
@@ -98,6 +126,7 @@ def test_without_torch_the_message_names_the_feature_and_the_extra(tiny, monkeyp
 
 
 def test_an_old_builder_that_has_no_int8_is_not_given_int4_in_silence(tiny, monkeypatch):
+    monkeypatch.setattr(builder, "save_reference", lambda *_: None)
     monkeypatch.setattr(builder, "_run", lambda *_: "argument -p: invalid choice: 'int8'")
     with pytest.raises(SetupError, match=r"can't convert to int8.*--precision int4"):
         Engine(tiny("lfm2"))

@@ -2,14 +2,17 @@
 
 import errno
 import os
+import shutil
 import time
 
 import pytest
 from huggingface_hub import constants, file_download, hf_api
 
-from kvchat import SetupError, Worker
+from kvchat import Engine, SetupError, Worker
 from kvchat.models.source import download
+from support.commands import invoke
 from support.hub import running_hub
+from support.tiny import edit_json
 
 REPO = "someone/tiny"
 WEIGHTS = "model.safetensors"
@@ -105,13 +108,16 @@ def test_an_oga_models_weights_are_checked_by_their_size(hub, tmp_path):
 
 def test_a_worker_that_is_stopped_leaves_no_half_download(hub, tmp_path, monkeypatch):
     def trickle(name, data, stream):
+        if name == "config.json":
+            stream.write(data)
+            return
         for at in range(0, len(data), 8):
             stream.write(data[at : at + 8])
             time.sleep(0.05)
 
     def interrupt(progress):
-        assert list(tmp_path.rglob("*.incomplete"))
-        raise KeyboardInterrupt
+        if list(tmp_path.rglob("*.incomplete")):
+            raise KeyboardInterrupt
 
     hub.send = trickle
     monkeypatch.setenv("HF_ENDPOINT", hub.url)
@@ -120,3 +126,57 @@ def test_a_worker_that_is_stopped_leaves_no_half_download(hub, tmp_path, monkeyp
     with pytest.raises(KeyboardInterrupt):
         Worker(REPO, on_progress=interrupt)
     assert not list(tmp_path.rglob("*.incomplete"))
+
+
+def test_a_download_first_says_what_it_is_and_how_large(hub):
+    progress, sizes = [], [file.stat().st_size for file in hub.repos[REPO].iterdir()]
+    download(REPO, lambda step: progress.append((step, list(hub.fetched))))
+    first, fetched = progress[0]
+    assert (first.subject, first.done, first.total, fetched) == (
+        REPO,
+        0,
+        sum(sizes),
+        ["config.json"],
+    )
+
+
+def test_a_push_during_a_download_gives_files_of_one_revision(hub):
+    def push_once(name, data, stream):
+        if name == "tokenizer.json":
+            hub.commit = "feedface" * 5
+        stream.write(data)
+
+    hub.send = push_once
+    folder = fetch()
+    assert folder.name == "feedface" * 5 and is_as_published(hub, folder)
+
+
+def test_a_revision_can_be_named_and_a_model_updated(hub):
+    assert fetch(f"{REPO}@v1").name == hub.tags["v1"]
+    invoke("pull", REPO)
+    hub.commit = "feedface" * 5
+    invoke("pull", REPO)
+    assert "c0ffee0" in invoke("models").stdout
+    invoke("pull", REPO, "--update")
+    listing = invoke("models").stdout
+    assert "feedfac" in listing and "c0ffee0" not in listing
+    invoke("models", "--remove", REPO)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"architectures": ["BertModel"]}, "can't chat"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "already quantised"),
+        ({"model_type": "olmo2"}, "'torch' extra"),
+    ],
+)
+def test_what_cannot_run_is_refused_before_its_weights_are_fetched(
+    hub, tmp_path, monkeypatch, change, named
+):
+    monkeypatch.setattr("kvchat.models.convert.builder.find_spec", lambda name: None)
+    hub.repos[REPO] = shutil.copytree(hub.repos[REPO], tmp_path / "changed")
+    edit_json(hub.repos[REPO] / "config.json", lambda config: config.update(change))
+    with pytest.raises(SetupError, match=named):
+        Engine(REPO)
+    assert hub.fetched == ["config.json"]

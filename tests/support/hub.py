@@ -6,8 +6,6 @@ from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
-COMMIT = "c0ffee00" * 5
-
 
 class Hub(ThreadingHTTPServer):
     """Serves each folder of `repos` under its id. A test changes the fields to make it fail."""
@@ -19,6 +17,8 @@ class Hub(ThreadingHTTPServer):
         self.refusal = None  # The status and error code with which files are refused.
         self.send = lambda name, data, stream: stream.write(data)
         self.fetched = []
+        self.commit = "c0ffee00" * 5
+        self.tags = {"v1": "0badcafe" * 5}
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -31,20 +31,23 @@ class _Handler(BaseHTTPRequestHandler):
             files = [
                 {"rfilename": file.name, "size": file.stat().st_size} for file in folder.iterdir()
             ]
-            listing = json.dumps({"id": repo, "sha": COMMIT, "siblings": files}).encode()
+            listing = json.dumps(
+                {"id": repo, "sha": self.server.commit, "siblings": files}
+            ).encode()
             self._answer(200, {"Content-Length": len(listing)})
             self.wfile.write(listing)
         elif self.server.refusal:
             status, code = self.server.refusal
             self._answer(status, {"X-Error-Code": code})
         else:
-            self._file(name, (folder / name).read_bytes())
+            self._file(parts[3], name, (folder / name).read_bytes())
 
     def do_HEAD(self):
         self.do_GET()
 
-    def _file(self, name, data):
-        tags = {"X-Repo-Commit": COMMIT, "ETag": sha1(data).hexdigest()}
+    def _file(self, revision, name, data):
+        commit = self.server.tags.get(revision, self.server.commit)
+        tags = {"X-Repo-Commit": commit, "ETag": sha1(data).hexdigest()}
         self._answer(200, tags | {"Content-Length": len(data)})
         if self.command == "GET":
             self.server.fetched.append(name)

@@ -17,12 +17,18 @@ def prompt_ids(folder, messages, **variables):
     return tuple(encoded["input_ids"])
 
 
-def logits(folder, ids):
+def logits(folder, ids, *, as_q4_0=False):
+    """`as_q4_0` first rounds the layers' weights to 16 levels, with a scale for each 32."""
     import torch
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
+        for weight in model.model.layers.parameters() if as_q4_0 else ():
+            if weight.ndim == 2:
+                blocks = weight.view(-1, 32)
+                scales = blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / -8
+                blocks.copy_((blocks / scales).round().clamp(-8, 7) * scales)
         return model(torch.tensor([ids])).logits[0].numpy()
 
 

@@ -69,9 +69,6 @@ def make_tiny(folder, family, *, template=None, special=(), added=(), shards=Fal
             if weight.ndim == 1:  # Gains start at one and biases at zero, which would hide faults.
                 weight += 0.2 * torch.randn_like(weight)
     model.save_pretrained(folder, max_shard_size="10MB" if shards else "1GB")
-    if family == "gemma3_text":  # OGA's builder reads these from the top of the block.
-        flat = {"rope_type": "default", "rope_theta": 1e6, "rope_local_base_freq": 1e4}
-        edit_json(folder / "config.json", lambda config: config["rope_parameters"].update(flat))
 
     original = download(SMALL, lambda progress: None)
     shutil.copyfile(original / "tokenizer_config.json", folder / "tokenizer_config.json")

@@ -13,10 +13,11 @@ import PIL.Image
 import PIL.ImageDraw
 
 from kvchat.models import control_names as names, source
-from kvchat.models.convert import smolvlm
+from kvchat.models.convert import families
 from kvchat.models.convert.checkpoint import Checkpoint
 from kvchat.models.convert.graph.decoder import DecoderWriter
 from kvchat.models.convert.graph.writer import GraphWriter, declare
+from kvchat.models.convert.weights import Weights
 
 VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 IMAGE_ID = 49190
@@ -54,11 +55,10 @@ def checkpoint_folder():
 
 def as_gemma3(converted, folder):
     """`converted` is kvchat's own conversion, which lends its encoder and its config."""
-    text = smolvlm.text_model(Checkpoint(checkpoint_folder()))
+    text = Checkpoint(checkpoint_folder()).text_model()
     with (folder / "weights.bin").open("wb") as weights:
-        ir.save(
-            _EmbeddedDecoder(text, "fp32", weights).write(lambda *_: None), folder / "text.onnx"
-        )
+        writer = _EmbeddedDecoder(Weights(text, families.describe(text.config)), "fp32", weights)
+        ir.save(writer.write(lambda *_: None), folder / "text.onnx")
         ir.save(_embedding(text, weights), folder / "embedding.onnx")
     os.link(converted / "image_encoder.bin", folder / "image_encoder.bin")
     ir.save(_repeating(ir.load(converted / names.IMAGE_ENCODER)), folder / "vision.onnx")

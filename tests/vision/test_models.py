@@ -4,9 +4,11 @@ import shutil
 from dataclasses import replace
 
 import numpy as np
+import PIL.Image
+import PIL.ImageDraw
 import pytest
 
-from kvchat import Chat, Engine
+from kvchat import Chat, Engine, Image
 from kvchat.chat.chat import user_message
 from kvchat.core.errors import InputError, TurnError
 from kvchat.core.request import Request
@@ -68,6 +70,26 @@ def test_tokens_and_logits_match_transformers_on_both_paths(table, gemma):
         reply = chat_with(engine).ask(READ, images=[picture])
         assert list(reply.prompt_ids) == inputs["input_ids"][0].tolist()
         assert "harbor" in reply.text.lower()
+
+
+@pytest.mark.parametrize("size", [(900, 400), (513, 1400), (3000, 2000), (1024, 1024)])
+def test_a_large_picture_has_the_tiles_and_tokens_that_transformers_gives(table, size):
+    import transformers
+
+    picture, vision = word("HARBOR").resize(size), table.runtime.vision
+    processor = transformers.AutoProcessor.from_pretrained(checkpoint_folder(), backend="pil")
+    edge = {"longest_edge": min(-(-max(size) // 512) * 512, 2048)}
+    theirs = processor(text="<image>", images=[picture], size=edge, return_tensors="np")
+    image = Image.open(picture)
+    assert vision.spell(image) == theirs["input_ids"][0].tolist()
+    tiles = np.array(vision._tiles(image)).transpose(0, 3, 1, 2) / 127.5 - 1
+    assert np.abs(tiles - theirs["pixel_values"][0]).max() < 0.01
+
+
+def test_small_print_in_a_wide_picture_is_read(table):
+    picture = PIL.Image.new("RGB", (2048, 512), "white")
+    PIL.ImageDraw.Draw(picture).text((1100, 240), "Invoice 48213", "black", font_size=20)
+    assert "48213" in chat_with(table, max_tokens=16).ask(READ, images=[picture]).text
 
 
 @pytest.mark.parametrize("path", ["table", "gemma"])

@@ -34,6 +34,8 @@ class Namespace:
     scope: str = ""
     exact: bool = False
     adapter: Adapter | None = None
+    is_long: bool = False
+    """The side of long RoPE's switch."""
 
     @property
     def readable(self) -> tuple["Namespace", ...]:
@@ -46,7 +48,7 @@ class Lease:
     """A sequence that one request has to itself, until it releases it."""
 
     sequence: Sequence
-    namespace: Namespace
+    asked_in: Namespace
     owner: str
     reused: int = 0
     kind: CacheKind = "cold"
@@ -58,6 +60,11 @@ class Lease:
     """How far `save_so_far` has come."""
     revoked: bool = False
     """Whether the cache was cleared meanwhile, so that nothing of this request may stay."""
+
+    @property
+    def namespace(self) -> Namespace:
+        """That of the KV as it is now: a reply may have crossed long RoPE's switch."""
+        return replace(self.asked_in, is_long=self.sequence.is_long)
 
 
 class Cache:
@@ -101,6 +108,7 @@ class Cache:
         kind: CacheKind = "extend" if kept == len(sequence.tokens) else "rewind"
         sequence.truncate(kept)
         sequence.adapt(namespace.adapter)
+        sequence.is_long = namespace.is_long
         sequence.reserve(len(ids) + 1)
         if self._runtime.abilities.snapshots:
             for source in namespace.readable:
@@ -203,7 +211,8 @@ class Cache:
 
     def _root(self, namespace: Namespace) -> str:
         checksum = namespace.adapter.checksum if namespace.adapter else ""
-        return repr((self._runtime.identity, namespace.scope, namespace.exact, checksum))
+        sides = (namespace.exact, namespace.is_long)
+        return repr((self._runtime.identity, namespace.scope, *sides, checksum))
 
     def _running_prompts(self, tokens: Tokens, namespace: Namespace) -> list[tuple[Lease, int]]:
         """Each running request that these tokens may copy from, and how far they agree."""
@@ -301,11 +310,7 @@ class Cache:
             return "the runtime can't append to a sequence twice"
         if any(sequence.window < window for sequence in self._live):
             return "the window grew"
-        if not abilities.rewind:
-            return "the runtime can't rewind"
-        return (
-            f"long RoPE encodes all positions anew on each side of {abilities.rope_switch} tokens"
-        )
+        return "the runtime can't rewind"
 
     def _shared(self, sequence: Sequence, tokens: Tokens, namespace: Namespace) -> int:
         usable = self._live[sequence].namespace in namespace.readable

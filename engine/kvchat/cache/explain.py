@@ -87,6 +87,9 @@ class Explainer:
             found = replace(found, quote="")
         if lease.reused >= shared:
             return found
+        if turn.namespace.is_long != lease.namespace.is_long:
+            switch = lease.sequence.abilities.rope_switch
+            return Explanation(f"long RoPE encodes all anew on each side of {switch:,} tokens")
         if turn.namespace not in lease.namespace.readable:
             setting = "another `exact` or `adapter` setting"
             return Explanation(f"what is cached was computed with {setting}")

@@ -87,7 +87,10 @@ class ProgressBar:
         if progress.stage != self._stage:
             self.clear()
             self._stage, self._since = progress.stage, monotonic()
-            if slow and not sys.stderr.isatty():
+            if progress.subject:
+                size = f"{progress.total / 1e6:,.0f} MB"
+                tell(f"{progress.label} {progress.subject}, which has {size}.")
+            elif slow and not sys.stderr.isatty():
                 tell(f"{progress.label} the model...")
         if sys.stderr.isatty() and (slow or monotonic() - self._since > 0.3):
             display = self._display = self._display or _start_display(progress)

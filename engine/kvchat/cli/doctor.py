@@ -46,10 +46,11 @@ def _findings(model: str | None, options: EngineOptions) -> "Iterator[Finding]":
         return
     from kvchat.doctor.examination import examine_model
     from kvchat.models.prepare import prepare
+    from kvchat.runtime.agreement import check_agreement
 
     try:
         with progress_bar() as bar:
-            stored = prepare(model, options, bar.show)
+            stored = prepare(model, options, bar.show, check_agreement)
     except SetupError as error:
         yield Finding("model", "error", str(error))
         return

@@ -132,6 +132,8 @@ class Progress:
     stage: Literal["download", "convert", "load", "summarize", "prefill"]
     done: int = 0
     total: int = 0
+    subject: str = ""
+    """What is downloaded."""
 
     @property
     def label(self) -> str:

@@ -58,6 +58,7 @@ class Stepper:
         reusable = min(self.computed, len(self.tokens) - 1)
         self.computed = self._sequence.keepable(reusable, len(self.tokens))
         self._sequence.truncate(self.computed)
+        self._sequence.is_long = self.abilities.is_long(len(self.tokens))
         while (end := self._chunk_end()) < len(self.tokens):
             await self._pass(end, [])
         await self._pass(len(self.tokens), self._draft(matcher))
@@ -86,9 +87,10 @@ class Stepper:
 
     def _chunk_end(self) -> int:
         end = self._sequence.pass_end(self.tokens, self.computed + self._chunk)
-        # Long RoPE encodes by the length so far, so the first chunk must pass the switch.
-        switch = self._sequence.abilities.rope_switch
-        return max(end, switch + 1) if switch and len(self.tokens) > switch else end
+        # Other graphs than kvchat's take long RoPE's side from the length so far.
+        if self._sequence.is_long and not self.abilities.snapshots:
+            return max(end, (self.abilities.rope_switch or 0) + 1)
+        return end
 
     def _draft(self, matcher: "Matcher | None") -> list[int]:
         if self._drafter is None:
@@ -96,6 +98,8 @@ class Stepper:
         waiting = len(self.tokens) - self.computed
         feeds = self._sequence.last_pass_feeds
         room = self._limit - len(self.tokens) - 1
+        if self.abilities.rope_switch and not self._sequence.is_long:
+            room = min(room, self.abilities.rope_switch - len(self.tokens))
         return self._drafter.propose(self.tokens, waiting, room, matcher, feeds=feeds)
 
     async def _pass(self, end: int, draft: list[int]) -> None:

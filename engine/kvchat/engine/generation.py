@@ -44,7 +44,9 @@ class Generation:
 
         prompt = await self._prompt(replace(request, settings=settings), window, emit)
         length = len(prompt.ids)
-        namespace = Namespace(request.scope, exact, adapter)
+        namespace = Namespace(
+            request.scope, exact, adapter, model.runtime.abilities.is_long(length)
+        )
         wanted = as_tokens(prompt.ids if settings.cache else [])
         await Claim(length + 1, adapter, partial(self._is_coming, request, wanted, namespace))
 

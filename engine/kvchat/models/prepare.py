@@ -1,44 +1,104 @@
 """From a model's name to a folder that a runtime can load."""
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 from kvchat.core.errors import SetupError, too_little_memory
 from kvchat.core.events import OnProgress, Progress
 from kvchat.core.files import home
 from kvchat.core.options import EngineOptions
-from kvchat.models import providers, source, store
+from kvchat.models import catalogue, providers, source, store
 from kvchat.models.profile import Profile
 from kvchat.models.store import READY, StoredModel
 
+Inspect = Callable[[Path, str], None]
+"""Takes a new conversion's folder and its precision, and may refuse it before it is stored."""
 
-def prepare(model: str | Path, options: EngineOptions, on_progress: OnProgress) -> StoredModel:
-    """Find, download and convert a model, doing only what hasn't been done before."""
-    local = source.local_folder(model)
-    name = str(local or model)
 
-    def original() -> Path:
-        check = partial(providers.check_format, name, options)
-        if local:
-            check((local / source.GENAI_CONFIG).exists())
-        return local or source.download(name, on_progress, check)
+def prepare(
+    model: str | Path,
+    options: EngineOptions,
+    on_progress: OnProgress,
+    inspect: Inspect,
+    *,
+    update: bool = False,
+) -> StoredModel:
+    """Find, download and convert a model, doing only what hasn't been done before.
 
+    With `update`, ask the hub whether it has changed.
+    """
+    origin = _Origin(model, options, on_progress)
+    if update and not origin.local:
+        revision = source.revision_of(origin.fetch(fresh=True))
+        if any(
+            old.name == origin.name and old.revision != revision for old in store.stored_models()
+        ):
+            store.remove(origin.name)
     if options.uses_transformers:
-        return StoredModel(name, READY if options.provider == "cuda" else "fp32", original())
-    stored = _for_oga(name, local, original, options, on_progress)
+        return StoredModel(
+            origin.name, READY if options.provider == "cuda" else "fp32", origin.fetch()
+        )
+    stored = _for_oga(origin, options, on_progress, inspect)
     amd = Profile.read(stored.folder).amd
-    providers.check_kind(name, options, amd.kind if amd else None)
+    providers.check_kind(origin.name, options, amd.kind if amd else None)
     return stored
 
 
+class _Origin:
+    """A folder, or a place on the hub."""
+
+    def __init__(self, model: str | Path, options: EngineOptions, on_progress: OnProgress) -> None:
+        model = model if isinstance(model, Path) else catalogue.full_name(model)
+        self.local = source.local_folder(model)
+        self.name = str(self.local or model)
+        self._options = options
+        self._on_progress = on_progress
+
+    def fetch(self, *, fresh: bool = False) -> Path:
+        if self.local is None:
+            return source.download(self.name, self._on_progress, self._check, fresh=fresh)
+        self._check(source.config_of(self.local))
+        return self.local
+
+    def base_of(self, folder: Path) -> Path | None:
+        """The checkpoint that an adapter was trained on, or None if the folder holds no adapter."""
+        config = source.config_of(folder) or {}
+        if "peft_type" not in config:
+            return None
+        if not (base := config.get("base_model_name_or_path")):
+            raise SetupError(f"{self.name} is an adapter that names no base_model_name_or_path.")
+        if config.get("revision") and not Path(base).is_dir():
+            base += f"@{config['revision']}"
+        try:
+            found = _Origin(base, self._options, self._on_progress).fetch()
+            if not (found / "config.json").exists() or (found / source.GENAI_CONFIG).exists():
+                raise SetupError("That is not a whole checkpoint.")
+        except SetupError as error:
+            raise SetupError(f"{self.name} is an adapter for {base}. {error}") from None
+        return found
+
+    def _check(self, config: dict[str, Any] | None) -> None:
+        from kvchat.models.convert import lora, suitability
+
+        options = self._options
+        providers.check_format(self.name, options, config is None)
+        if config is None:
+            return
+        if "peft_type" in config:
+            if options.uses_transformers:
+                raise SetupError(f"{self.name} is an adapter, which only an oga recipe merges.")
+            lora.check_adapter(config, self.name)
+            return
+        suitability.check_kind(config, self.name)
+        if not options.uses_transformers:
+            suitability.check_convertible(config, self.name)
+
+
 def _for_oga(
-    name: str,
-    local: Path | None,
-    fetch: Callable[[], Path],
-    options: EngineOptions,
-    on_progress: OnProgress,
+    origin: _Origin, options: EngineOptions, on_progress: OnProgress, inspect: Inspect
 ) -> StoredModel:
+    name, local = origin.name, origin.local
     stamp = store.fingerprint(local) if local else ""
     accelerator = providers.ACCELERATORS.get(options.provider or "cpu")
     converted = f"{options.precision}-{options.provider}" if accelerator else options.precision
@@ -46,7 +106,9 @@ def _for_oga(
         if found := store.open_stored(store.folder_for(name, variant, stamp)):
             return found
 
-    original = fetch()
+    fetched = origin.fetch()
+    base = origin.base_of(fetched)
+    original, adapter = (base, fetched) if base else (fetched, None)
 
     # Slow to import, so a mistyped id is refused first.
     from kvchat.models.convert import conversion
@@ -60,14 +122,18 @@ def _for_oga(
         if ready:
             conversion.adopt(original, folder)
             return READY
+        wanted = options.precision
         if accelerator:
-            return conversion.for_accelerator(original, folder, options.precision, accelerator)
-        return conversion.from_checkpoint(original, folder, options.precision, on_progress)
+            precision = conversion.for_accelerator(original, adapter, folder, wanted, accelerator)
+        else:
+            precision = conversion.from_checkpoint(original, adapter, folder, wanted, on_progress)
+        inspect(folder, precision)
+        return precision
 
+    revision = "" if local else source.revision_of(fetched)
     try:
-        return store.create(
-            store.folder_for(name, READY if ready else converted, stamp), name, fill
-        )
+        folder = store.folder_for(name, READY if ready else converted, stamp)
+        return store.create(folder, name, fill, revision)
     except OSError as error:
         raise SetupError(
             f"Can't store {name} in {home('models')}: {error.strerror or error}. "

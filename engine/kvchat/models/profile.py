@@ -42,6 +42,8 @@ class Profile:
     """On the CPU."""
     pairs_rows: bool = True
     """Whether a linear layer may round the last of an odd number of rows differently."""
+    folds: bool = False
+    """Whether the batched graph can fold a short pass. See runtime/oga/packing.py."""
 
     @classmethod
     def read(cls, folder: Path) -> "Profile":
@@ -152,10 +154,12 @@ class Profile:
         config = optional_json(self.folder / "config.json")
         rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
         if config:
-            switches = rope.get("rope_type", rope.get("type")) in ("longrope", "su")
+            kind = rope.get("rope_type", rope.get("type"))
+            is_phi = config.get("model_type") == "phi3"  # which once called it YaRN
+            switches = kind in ("longrope", "su") or (is_phi and kind == "yarn")
         else:
             switches = self.family.startswith("phi")
-        length = (config | rope).get("original_max_position_embeddings", 4096)
+        length = (rope | config).get("original_max_position_embeddings", 4096)
         # The remedy is a first pass beyond the switch, which a prefill limit may rule out.
         reach = min(self.context, amd.prefill_limit if (amd := self.amd) else self.context)
         return length if switches and length < reach else None

@@ -12,7 +12,7 @@ from pathlib import Path
 from kvchat.core.errors import InputError, suggest
 from kvchat.core.files import deleting, home
 
-GRAPH_VERSION = 3
+GRAPH_VERSION = 4
 """Raise this when the graphs change. Models and snapshots of another version are made anew."""
 
 MANIFEST = "kvchat.json"
@@ -25,6 +25,8 @@ class StoredModel:
     name: str
     precision: str
     folder: Path
+    revision: str = ""
+    """The commit on the hub that it was made from."""
 
     @property
     def bytes(self) -> int:
@@ -58,7 +60,7 @@ def fingerprint(folder: Path) -> str:
     return _digest(repr([(name, stat.st_size, stat.st_mtime_ns) for name, stat in files]))
 
 
-def create(folder: Path, name: str, fill: Callable[[Path], str]) -> StoredModel:
+def create(folder: Path, name: str, fill: Callable[[Path], str], revision: str) -> StoredModel:
     from filelock import FileLock
 
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -77,13 +79,14 @@ def create(folder: Path, name: str, fill: Callable[[Path], str]) -> StoredModel:
                 "format": 1,
                 "name": name,
                 "precision": precision,
+                "revision": revision,
                 "files": _sizes(unfinished),
             }
             (unfinished / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
             unfinished.rename(folder)
         finally:
             shutil.rmtree(unfinished, ignore_errors=True)
-    return StoredModel(name, precision, folder)
+    return StoredModel(name, precision, folder, revision)
 
 
 def folder_for(name: str, variant: str, stamp: str) -> Path:
@@ -101,7 +104,9 @@ def _described(folder: Path, *, whole: bool = False) -> StoredModel | None:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if whole and not manifest["files"].items() <= _sizes(folder).items():
             return None
-        return StoredModel(manifest["name"], manifest["precision"], folder)
+        return StoredModel(
+            manifest["name"], manifest["precision"], folder, manifest.get("revision", "")
+        )
     except (OSError, ValueError, KeyError, TypeError):
         return None
 

@@ -40,6 +40,10 @@ class Abilities:
     chunk_limit: int | None = None
     rope_switch: int | None = None
 
+    def is_long(self, length: int) -> bool:
+        """Whether long RoPE encodes a sequence of this length in its second way."""
+        return self.rope_switch is not None and length > self.rope_switch
+
     def without(self, names: Collection[str]) -> "Abilities":
         """What is left when some are missing. Drafts and snapshots need appends and rewinds."""
         if not names:
@@ -79,12 +83,12 @@ class Sequence(ABC):
         self.last_pass_seconds = 0.0
         self.last_pass_feeds = 1
         """How many sequences shared it."""
-        self._peak = 0
+        self.is_long = False
+        """Which side of long RoPE's switch the tokens are encoded for."""
 
     def keepable(self, count: int, goal: int) -> int:
         """How many of the first `count` tokens can stay, if the sequence is to reach `goal`."""
-        switch = self.abilities.rope_switch
-        crosses = switch is not None and (self._peak > switch) != (goal > switch)
+        crosses = self.is_long != self.abilities.is_long(goal)
         cuts = count < len(self.tokens)
         return 0 if crosses or (cuts and not self.abilities.rewind) else count
 
@@ -97,7 +101,6 @@ class Sequence(ABC):
         del self.tokens[count:]
         while self.passes and self.passes[-1].start >= count:
             self.passes.pop()
-        self._peak = self._peak if count else 0
 
     def adapt(self, adapter: Adapter | None) -> None:
         """Begin a request, with this adapter. What was computed with another is lost."""
@@ -122,7 +125,6 @@ class Sequence(ABC):
             checksum = xxh3_64_intdigest(logits.data)
             self.passes.append(Pass(len(self.tokens), tuple(feed.tokens), feed.rows, checksum))
         self.tokens += feed.tokens
-        self._peak = max(self._peak, len(self.tokens))
         self.last_pass_seconds, self.last_pass_feeds = seconds, feeds
 
     def reserve(self, length: int) -> None:  # noqa: B027

@@ -12,6 +12,7 @@ from kvchat.core.options import EngineOptions
 from kvchat.models.prepare import prepare
 from kvchat.models.profile import Profile
 from kvchat.models.store import StoredModel
+from kvchat.runtime.agreement import check_agreement
 from kvchat.runtime.base import Runtime
 
 _LARGEST_DEFAULT_WINDOW = 32768
@@ -21,7 +22,7 @@ def load(
     model: str | Path, options: EngineOptions, on_progress: OnProgress
 ) -> tuple[StoredModel, Runtime]:
     start = _for_transformers(options) if options.uses_transformers else _for_oga(options)
-    stored = prepare(model, options, on_progress)
+    stored = prepare(model, options, on_progress, check_agreement)
     on_progress(Progress("load"))
     return stored, start(stored.folder)
 

@@ -18,10 +18,14 @@ _FOR_DIRECTML = {"int8": "int4", "fp32": "fp16"}
 NEED_A_NEW_BUILDER = ("gemma3_text", "gpt_oss")
 
 
-def build(checkpoint: Path, folder: Path, precision: str, target: str, reason: str) -> str:
-    """Convert into `folder`, and return the precision that the builder gave."""
+def check_installed(reason: str) -> None:
     if not all(map(find_spec, ("torch", "transformers", "onnx"))):
         raise missing_extra("torch", f"{reason}, so converting it")
+
+
+def build(checkpoint: Path, folder: Path, precision: str, target: str, reason: str) -> str:
+    """Convert into `folder`, and return the precision that the builder gave."""
+    check_installed(reason)
     family = read_json(checkpoint / "config.json").get("model_type")
     if family in NEED_A_NEW_BUILDER and is_old():
         raise SetupError(
@@ -41,29 +45,39 @@ def build(checkpoint: Path, folder: Path, precision: str, target: str, reason: s
     return precision
 
 
+def save_reference(checkpoint: Path, file: Path, reason: str) -> None:
+    """Refuse a checkpoint that transformers doesn't load whole, since the builder would take it."""
+    check_installed(reason)
+    if failure := _run_module("kvchat.models.convert.reference", str(checkpoint), str(file)):
+        raise SetupError(f"The checkpoint in {checkpoint} can't be converted: {failure}")
+
+
 def is_old() -> bool:
     wheels = packages_distributions().get("onnxruntime_genai", ())  # AMD's has another name.
     return any([*map(int, re.findall(r"\d+", version(name)))] < [0, 18] for name in wheels)
 
 
 def _run(checkpoint: Path, folder: Path, precision: str, target: str) -> str:
-    """The last line of the builder's error, or nothing."""
-    # A process of its own: the Python entry changes between versions, and the memory comes back.
     with TemporaryDirectory(dir=folder) as scratch:
-        command = [sys.executable, "-P", "-m", "onnxruntime_genai.models.builder"]
-        command += ["-i", str(checkpoint), "-o", str(folder), "-c", scratch]
-        command += ["-p", precision, "-e", target, "--extra_options"]
+        flags = ["-i", str(checkpoint), "-o", str(folder), "-c", scratch]
+        flags += ["-p", precision, "-e", target, "--extra_options"]
         # A windowed cache can't be rewound, and code in a model's folder is never run.
-        command += ["hf_token=false", "hf_remote=false", "windowed_kv_cache=false"]
-        quiet = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1", "PYTHONIOENCODING": "utf-8"}
-        done = subprocess.run(
-            command,
-            env=os.environ | quiet,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-        )
+        flags += ["hf_token=false", "hf_remote=false", "windowed_kv_cache=false"]
+        return _run_module("onnxruntime_genai.models.builder", *flags)
+
+
+def _run_module(module: str, *arguments: str) -> str:
+    """The last line of its error, or nothing."""
+    # A process of its own: the Python entry changes between versions, and the memory comes back.
+    quiet = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1", "PYTHONIOENCODING": "utf-8"}
+    done = subprocess.run(
+        [sys.executable, "-P", "-m", module, *arguments],
+        env=os.environ | quiet,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+    )
     if done.returncode == 0:
         return ""
     lines = done.stderr.strip().splitlines()

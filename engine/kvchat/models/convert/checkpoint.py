@@ -1,8 +1,11 @@
 """A folder of safetensors, read one tensor at a time."""
 
+import re
+from collections.abc import Callable
 from copy import copy
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401  (importing it teaches NumPy bfloat16)
 import numpy as np
@@ -14,48 +17,76 @@ from kvchat.core.files import read_json
 from kvchat.models.source import weight_files
 
 Floats = NDArray[np.float32]
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+# What torch.compile, distributed training and PEFT put into the names of a model that they wrap.
+_WRAPPERS = re.compile(
+    r"(?<![^.])(_orig_mod|module|base_model\.model|base_layer|_\w+_wrapped_module)\."
+)
+_TEXT_MODEL = {
+    "language_model.model.": "model.",
+    "language_model.lm_head.": "lm_head.",
+    "model.language_model.": "model.",
+    "model.text_model.": "model.",
+    "lm_head.": "lm_head.",
+}
+
+
+class Tensor(NamedTuple):
+    shape: tuple[int, ...]
+    read: Callable[[], Floats]
 
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config: dict[str, Any] = read_json(folder / "config.json")
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self._files: dict[str, tuple[Path, str]] = {}  # With the name that a tensor has there.
+        self.tensors: dict[str, Tensor] = {}
         for path in weight_files(folder):
-            try:
-                with safe_open(path, "numpy") as file:
-                    for name in file.keys():  # noqa: SIM118  (it is not a dict)
-                        self._files[name] = (path, name)
-                        self.shapes[name] = tuple(file.get_slice(name).get_shape())
-            except (SafetensorError, OSError) as error:
-                raise SetupError(
-                    f"{path} is missing or damaged ({error}). Download or copy it again."
-                ) from None
+            self.tensors |= tensors_in(path)
 
-    def part(self, config: dict[str, Any], prefixes: dict[str, str]) -> "Checkpoint":
-        """The tensors whose names begin with one of `prefixes`, renamed to begin with its value."""
-        names = {
-            new + name.removeprefix(old): name
-            for old, new in prefixes.items()
-            for name in self._files
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tensor.shape for name, tensor in self.tensors.items()}
+
+    def text_model(self) -> "Checkpoint":
+        """Of a model that also reads images: the tensors of its decoder, under the usual names."""
+        part = copy(self)
+        part.tensors = {
+            new + name.removeprefix(old): tensor
+            for old, new in _TEXT_MODEL.items()
+            for name, tensor in self.tensors.items()
             if name.startswith(old)
         }
-        part = copy(self)
-        part.config = config
-        part.shapes = {new: self.shapes[old] for new, old in names.items()}
-        part._files = {new: self._files[old] for new, old in names.items()}
         return part
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self.tensors
 
     def get(self, name: str) -> Floats | None:
-        return self[name] if name in self._files else None
+        return self[name] if name in self.tensors else None
 
     def __getitem__(self, name: str) -> Floats:
-        # Opened anew each time: a mapping that stayed open would keep every tensor resident.
-        path, stored_as = self._files[name]
+        return self.tensors[name].read()
+
+
+def tensors_in(path: Path) -> dict[str, Tensor]:
+    """By the names that they have in the bare model."""
+    try:
         with safe_open(path, "numpy") as file:
-            tensor: Floats = file.get_tensor(stored_as).astype(np.float32)
-        return tensor
+            shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+    except (SafetensorError, OSError) as error:
+        raise SetupError(
+            f"{path} is missing or damaged ({error}). Download or copy it again."
+        ) from None
+    return {
+        _WRAPPERS.sub("", name): Tensor(tuple(shape), partial(_read, path, name))
+        for name, shape in shapes.items()
+    }
+
+
+def _read(path: Path, name: str) -> Floats:
+    # Opened anew each time: a mapping that stayed open would keep every tensor resident.
+    with safe_open(path, "numpy") as file:
+        tensor: Floats = file.get_tensor(name).astype(np.float32)
+    return tensor

@@ -13,13 +13,14 @@ from kvchat.core.errors import SetupError
 from kvchat.core.events import OnProgress, Progress
 from kvchat.core.files import read_json
 from kvchat.models import control_names as names
-from kvchat.models.convert import builder, smolvlm
-from kvchat.models.convert.architecture import Architecture, UnsupportedError
+from kvchat.models.convert import builder, families, lora, smolvlm
 from kvchat.models.convert.checkpoint import Checkpoint
+from kvchat.models.convert.config import UnsupportedError
 from kvchat.models.convert.graph.batching import batch_attention
 from kvchat.models.convert.graph.controls import add_controls, lift_weights, select_before_head
 from kvchat.models.convert.graph.decoder import DecoderWriter, kv_type
 from kvchat.models.convert.graph.linear import saturation_probe
+from kvchat.models.convert.weights import Weights
 from kvchat.models.profile import Profile, optional_json
 from kvchat.models.providers import Provider
 from kvchat.models.source import GENAI_CONFIG
@@ -43,46 +44,44 @@ _CACHE_NAMES = {
 }
 
 
-def from_checkpoint(original: Path, folder: Path, precision: str, on_progress: OnProgress) -> str:
-    """Convert safetensors, and return the precision that they now have."""
+def from_checkpoint(
+    original: Path, adapter: Path | None, folder: Path, precision: str, on_progress: OnProgress
+) -> str:
+    """Convert safetensors, with any LoRA folder merged in, and return the precision they have."""
     checkpoint = _open_checkpoint(original)
-    reads_images = checkpoint.config.get("model_type") == smolvlm.FAMILY
-    text = smolvlm.text_model(checkpoint) if reads_images else checkpoint
     try:
-        architecture = Architecture.of(text)
+        architecture = families.describe(checkpoint.config)
     except UnsupportedError as feature:
-        precision = builder.build(original, folder, precision, "cpu", f"This model has {feature}")
-        _copy_text_files(original, folder)
+        precision = _build(original, adapter, folder, precision, "cpu", f"This model has {feature}")
         _derive_controlled_graph(folder)
         return precision
 
     _copy_text_files(original, folder)
-    if reads_images:
+    if adapter:
+        lora.merge(checkpoint, adapter)
+        _copy_text_files(adapter, folder)
+    family = checkpoint.config["model_type"]
+    text = checkpoint.text_model() if family in families.WITH_A_TEXT_MODEL else checkpoint
+    weights, writer = Weights(text, architecture), DecoderWriter
+    if family == smolvlm.FAMILY:
         smolvlm.write_encoder(checkpoint, folder)
-    with (folder / "weights.bin").open("wb") as weights:
-        writer = (smolvlm.TableDecoderWriter if reads_images else DecoderWriter)(
-            text, precision, weights
+        writer = smolvlm.TableDecoderWriter
+    with (folder / "weights.bin").open("wb") as file:
+        model = writer(weights, precision, file).write(
+            lambda done, total: on_progress(Progress("convert", done, total))
         )
-        model = writer.write(lambda done, total: on_progress(Progress("convert", done, total)))
-    _write_config(folder, _genai_config(architecture, checkpoint.config))
-    traits = {"kv_type": kv_type(precision).name, "pairs_rows": precision == "int4"}
-    (folder / names.TRAITS).write_text(json.dumps(traits), encoding="utf-8")
-    ir.save(model, folder / names.PLAIN_GRAPH)
-    if precision != "fp32":
-        ir.save(saturation_probe(), folder / names.SATURATION_PROBE)
-    _save_controlled(model, folder / names.CONTROLLED_GRAPH)
-    model = ir.load(folder / names.PLAIN_GRAPH)
-    batch_attention(model, architecture.head_size)
-    _save_controlled(model, folder / names.BATCHED_GRAPH)
+    _write_config(folder, _genai_config(weights, checkpoint.config))
+    _save_graphs(model, folder, weights, precision)
     return precision
 
 
-def for_accelerator(original: Path, folder: Path, precision: str, provider: Provider) -> str:
+def for_accelerator(
+    original: Path, adapter: Path | None, folder: Path, precision: str, provider: Provider
+) -> str:
     """kvchat's own graph is made of CPU operators, so a GPU gets the builder's."""
     _open_checkpoint(original)
     reason = f"This model is to run on {provider.device}"
-    precision = builder.build(original, folder, precision, provider.builds_as, reason)
-    _copy_text_files(original, folder)
+    precision = _build(original, adapter, folder, precision, provider.builds_as, reason)
     return f"{precision} for {provider.device}"
 
 
@@ -120,6 +119,38 @@ def _open_checkpoint(original: Path) -> Checkpoint:
         if file.suffix == ".json":
             optional_json(file)
     return checkpoint
+
+
+def _build(
+    original: Path, adapter: Path | None, folder: Path, precision: str, target: str, reason: str
+) -> str:
+    if adapter:
+        raise SetupError(
+            f"{reason}, so kvchat can't merge the adapter in {adapter}. "
+            "Merge it with PEFT's merge_and_unload, and save the result."
+        )
+    # The builder reads quantised tensors by itself, where transformers needs further packages.
+    if "quantization_config" not in read_json(original / "config.json"):
+        builder.save_reference(original, folder / names.REFERENCE, reason)
+    precision = builder.build(original, folder, precision, target, reason)
+    _copy_text_files(original, folder)
+    return precision
+
+
+def _save_graphs(model: ir.Model, folder: Path, weights: Weights, precision: str) -> None:
+    traits = {
+        "kv_type": kv_type(precision).name,
+        "pairs_rows": precision == "int4",
+        "folds": weights.architecture.folds,
+    }
+    (folder / names.TRAITS).write_text(json.dumps(traits), encoding="utf-8")
+    ir.save(model, folder / names.PLAIN_GRAPH)
+    if precision != "fp32":
+        ir.save(saturation_probe(), folder / names.SATURATION_PROBE)
+    _save_controlled(model, folder / names.CONTROLLED_GRAPH)
+    model = ir.load(folder / names.PLAIN_GRAPH)
+    batch_attention(model, weights.architecture)
+    _save_controlled(model, folder / names.BATCHED_GRAPH)
 
 
 def _derive_controlled_graph(folder: Path) -> None:
@@ -164,20 +195,21 @@ def _write_config(folder: Path, config: Any) -> None:
     (folder / GENAI_CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")
 
 
-def _genai_config(shape: Architecture, config: dict[str, Any]) -> dict[str, Any]:
+def _genai_config(weights: Weights, config: dict[str, Any]) -> dict[str, Any]:
+    shape = weights.architecture
     decoder = {
         "filename": names.PLAIN_GRAPH,
         "session_options": {"provider_options": []},
         "head_size": shape.head_size,
         "hidden_size": shape.hidden,
         "num_attention_heads": shape.heads,
-        "num_hidden_layers": shape.layers,
+        "num_hidden_layers": len(shape.layers),
         "num_key_value_heads": shape.kv_heads,
     }
     model = {
-        "type": shape.family,
+        "type": "llama",  # OGA treats some families specially, and this graph needs none of that.
         "context_length": shape.context,
-        "vocab_size": shape.vocabulary,
+        "vocab_size": weights.vocabulary,
         "decoder": decoder | _CACHE_NAMES,
     }
     if config.get("eos_token_id") is not None:

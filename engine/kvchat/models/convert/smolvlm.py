@@ -4,10 +4,9 @@ import json
 from pathlib import Path
 
 import onnx_ir as ir
-from tokenizers import Tokenizer
 
 from kvchat.core.errors import SetupError
-from kvchat.core.files import read_json, read_text
+from kvchat.core.files import read_json
 from kvchat.models import control_names as names
 from kvchat.models.convert.checkpoint import Checkpoint
 from kvchat.models.convert.graph.decoder import DecoderWriter
@@ -15,17 +14,11 @@ from kvchat.models.convert.graph.image_encoder import EncoderWriter
 from kvchat.models.convert.graph.writer import declare
 
 FAMILY = "idefics3"
-_MARKER, _FRAME = "<image>", "<fake_token_around_image>"
-
-
-def text_model(checkpoint: Checkpoint) -> Checkpoint:
-    prefixes = {"model.text_model.": "model.", "lm_head.": "lm_head."}
-    return checkpoint.part(checkpoint.config["text_config"], prefixes)
 
 
 class TableDecoderWriter(DecoderWriter):
     def _embed(self, ids: ir.Value) -> ir.Value:
-        writer, size = self._writer, self._shape.vocabulary
+        writer, size = self._writer, self._weights.vocabulary
         table = self._input(
             declare(names.FEATURES, ir.DataType.FLOAT, ["rows", self._shape.hidden])
         )
@@ -38,7 +31,7 @@ class TableDecoderWriter(DecoderWriter):
 
 
 def write_encoder(checkpoint: Checkpoint, folder: Path) -> None:
-    """The encoder, and how an image is prepared for it and spelled in a prompt."""
+    """The encoder, and how an image is prepared for it."""
     scaling = read_json(checkpoint.folder / "preprocessor_config.json")
     try:
         with (folder / "image_encoder.bin").open("wb") as weights:
@@ -47,11 +40,9 @@ def write_encoder(checkpoint: Checkpoint, folder: Path) -> None:
         mean, deviation = scaling["image_mean"], scaling["image_std"]
     except KeyError as key:
         raise SetupError(f"The model in {checkpoint.folder} lacks {key}. Get it again.") from None
-    tokenizer = Tokenizer.from_str(read_text(checkpoint.folder / "tokenizer.json"))
-    spelling = f"{_FRAME}<global-img>{_MARKER * writer.rows}{_FRAME}"
     layout = {
-        "marker": _MARKER,
-        "tokens": tokenizer.encode(spelling, add_special_tokens=False).ids,
+        "rows": writer.rows,
+        "longest_edge": scaling.get("size", {}).get("longest_edge", writer.side),
         "side": writer.side,
         "mean": mean,
         "deviation": deviation,

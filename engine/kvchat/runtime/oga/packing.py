@@ -33,6 +33,8 @@ class Part(NamedTuple):
     ids: list[int]
     rows: int
     exact: bool
+    rope_offset: int = 0
+    """Where its side of long RoPE's tables begins."""
 
     def steps(self, rounds: int = 1) -> int:
         """A folded pass goes through the tokens in several rounds."""
@@ -63,6 +65,7 @@ def pack_one(part: Part) -> Controls:
         names.IDS: np.array([part.ids + [0] * (steps - end)]),
         names.WANTED: _evened(wanted, part.exact),
         names.POSITIONS: np.arange(part.start, part.start + steps)[np.newaxis],
+        names.ROPE_OFFSET: np.array([part.rope_offset]),
         names.MASK: np.ones((1, part.start + steps), np.int64),
     }
 
@@ -75,10 +78,14 @@ def pack(parts: list[Part], slots: int, heads: Heads, *, folded: bool, paired: b
     counts, steps, starts = [0] * slots, [0] * slots, [0] * slots
     ids: list[int] = []
     wanted: list[int] = []
+    row_positions: list[int] = []
+    offsets = np.zeros((slots, 1), np.int64)
     for part in parts:
         counts[part.slot], starts[part.slot] = len(part.ids), part.start
         steps[part.slot] = part.steps(heads.group if folded else 1)
+        offsets[part.slot] = part.rope_offset
         ids += part.ids
+        row_positions += range(part.start, part.start + len(part.ids))
         wanted += range(len(ids) - part.rows, len(ids))
     tokens, to_slots, from_slots = _indices(tuple(counts), max(steps), heads, folded)
     # An idle slot has no steps, but has to claim one position.
@@ -90,7 +97,8 @@ def pack(parts: list[Part], slots: int, heads: Heads, *, folded: bool, paired: b
     return {
         names.IDS: _evened(ids, paired)[np.newaxis],
         names.WANTED: _evened(wanted, paired),
-        names.POSITIONS: positions,
+        names.POSITIONS: _evened(row_positions, paired)[np.newaxis],
+        names.ROPE_ROWS: positions + offsets,
         names.TO_SLOTS: to_slots,
         names.FROM_SLOTS: _evened(from_slots, paired)[np.newaxis],
         names.STEPS: np.array(steps),

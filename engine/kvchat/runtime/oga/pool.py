@@ -152,9 +152,11 @@ class Pool:
         ids = iter(ids_to_feed(tokens, self._profile, self._table))
         underused = self._is_underused(slots, self._class_of(_pooled(feeds[0])))
         slots.underused_passes = slots.underused_passes + 1 if underused else 0
-        return slots.compute(
-            [part._replace(ids=list(islice(ids, len(part.ids)))) for part in parts]
-        )
+        for index, feed in enumerate(feeds):
+            offset = self._profile.context if feed.sequence.is_long else 0
+            own = list(islice(ids, len(feed.tokens)))
+            parts[index] = parts[index]._replace(ids=own, rope_offset=offset)
+        return slots.compute(parts)
 
     def seat(self, sequence: PooledSequence, length: int) -> Slots:
         """The generator in which a sequence has a slot, with room for this many tokens."""

@@ -4,10 +4,11 @@ import json
 import os
 import platform
 from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakSet, proxy
 
 import numpy as np
 import psutil
@@ -49,7 +50,9 @@ class OgaRuntime(Runtime):
         self._table = self.vision if isinstance(self.vision, FeatureTable) else None
         profile = profile.on(options.provider)
         self._load(profile.chunked() if options.long_context else profile)
-        self.pool = Pool(self._new_slots, profile, self._table, batches=self.abilities.batches)
+        # With no cycle of references, the weights are freed as soon as the runtime is dropped.
+        new_slots = partial(OgaRuntime._new_slots, proxy(self))
+        self.pool = Pool(new_slots, profile, self._table, batches=self.abilities.batches)
         made_by = (GRAPH_VERSION, og.__version__, _kernels(), platform.node(), self.device)
         self.identity = repr((str(profile.folder), fingerprint(profile.folder), *made_by))
 

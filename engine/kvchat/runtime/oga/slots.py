@@ -74,7 +74,7 @@ class Slots:
     def _can_fold(self, parts: list[Part]) -> bool:
         longest = max(len(part.ids) for part in parts)
         has_room = reach(parts, self._heads.group) <= min(self.capacity, self._profile.context)
-        return self._heads.group > 1 and longest <= LONGEST_FOLD and has_room
+        return self._profile.folds and longest <= LONGEST_FOLD and has_room
 
     def _copy(self, slot: int, *, write: tuple[int, int], read: tuple[int, int]) -> None:
         inputs = self._inputs
@@ -94,8 +94,10 @@ class Slots:
         """Each buffer has room for the largest pass, and takes memory only as far as it is used."""
         heads, steps = self._heads, self.count * self.capacity
         sizes = dict.fromkeys((names.IDS, names.WANTED, names.POSITIONS, names.MASK), steps)
+        sizes[names.ROPE_OFFSET] = 1
         if self._batched:
             sizes |= dict.fromkeys((names.STEPS, names.LAST, names.LONGEST), self.count)
+            sizes[names.ROPE_ROWS] = steps
             sizes[names.TO_SLOTS] = steps * (heads.queries + 2 * heads.kv)
             sizes[names.FROM_SLOTS] = steps * heads.queries
             sizes[names.BIAS] = steps * LONGEST_FOLD * heads.group

@@ -9,17 +9,18 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from kvchat.models import control_names as names
+from kvchat.models.convert.architecture import Architecture
 from kvchat.models.convert.graph.controls import finish_branch, named, read_control
 from kvchat.models.convert.graph.writer import CONTRIB, GraphWriter, declare
 
 _UNUSED_INPUTS = (None,) * 5  # of GroupQueryAttention, between its bias and its `query_seqlens`
 
 
-def batch_attention(model: ir.Model, head_size: int) -> None:
+def batch_attention(model: ir.Model, shape: Architecture) -> None:
     graph = model.graph
     graph.name = "batched"
     layers = [node for node in graph if node.op_type == "GroupQueryAttention"]
-    attention = _BatchedAttention(GraphWriter(graph), head_size, layers[0].outputs[1].dtype)
+    attention = _BatchedAttention(GraphWriter(graph), shape, layers[0].outputs[1].dtype)
     for node in layers:
         outputs = attention.replacing(node)
         for old, new in zip(node.outputs[1:], outputs[1:], strict=True):
@@ -33,9 +34,9 @@ def batch_attention(model: ir.Model, head_size: int) -> None:
 
 
 class _BatchedAttention:
-    def __init__(self, writer: GraphWriter, head_size: int, dtype: ir.DataType | None) -> None:
+    def __init__(self, writer: GraphWriter, shape: Architecture, dtype: ir.DataType | None) -> None:
         self._writer = writer
-        self._head_size = head_size
+        self._shape = shape
         self._controls = {control: read_control(writer, control) for control in names.IN_SLOTS}
         self._bias = writer.op("Cast", self._controls[names.BIAS], to=dtype)
         self._folded = declare(names.FOLDED, ir.DataType.BOOL, [1])
@@ -44,8 +45,8 @@ class _BatchedAttention:
     def replacing(self, node: ir.Node) -> list[ir.Value]:
         """What takes the place of each output of a layer's attention."""
         steps = self._regrouped(node.inputs[0], names.TO_SLOTS)
-        heads, kv_heads = (node.attributes[key].as_int() for key in ("num_heads", "kv_num_heads"))
-        if heads == kv_heads:
+        heads, kv_heads = self._shape.heads, self._shape.kv_heads
+        if not self._shape.folds:
             outputs = self._attend(self._writer, node, steps, heads, None)
         else:
             branches = {
@@ -58,7 +59,7 @@ class _BatchedAttention:
     def _regrouped(self, rows: ir.Value | None, order: names.Control) -> ir.Value:
         """New rows, each made of heads from anywhere in the old ones."""
         writer = self._writer
-        heads = writer.op("Reshape", rows, writer.constant([-1, self._head_size]))
+        heads = writer.op("Reshape", rows, writer.constant([-1, self._shape.head_size]))
         gathered = writer.op("Gather", heads, self._controls[order])
         return writer.op("Reshape", gathered, writer.constant([0, 0, -1]))
 
@@ -74,9 +75,10 @@ class _BatchedAttention:
         self, writer: GraphWriter, node: ir.Node, steps: ir.Value, heads: int, bias: ir.Value | None
     ) -> list[ir.Value]:
         controls = self._controls
-        past, rotary_tables = node.inputs[3:5], node.inputs[7:9]
+        past, tables = node.inputs[3:5], node.inputs[7:9]
+        rotation = [*tables, controls[names.ROPE_ROWS]] if tables else [None] * 3
         inputs = [steps, None, None, *past, controls[names.LAST], controls[names.LONGEST]]
-        inputs += [*rotary_tables, controls[names.POSITIONS], bias]
+        inputs += [*rotation, bias]
         inputs += [*_UNUSED_INPUTS, controls[names.STEPS]]
         attributes = {name: attribute.value for name, attribute in node.attributes.items()}
         attributes["num_heads"] = heads

@@ -12,13 +12,15 @@ import onnx_ir as ir
 
 from kvchat.models import control_names as names
 from kvchat.models.control_names import Control
-from kvchat.models.convert.architecture import UnsupportedError
+from kvchat.models.convert.config import UnsupportedError
 from kvchat.models.convert.graph.writer import GraphWriter, declare
 from kvchat.models.profile import Profile
 
 _FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
 _ROW_WISE = {"Cast", "Div", "Mul", "Tanh", "Add"}  # what soft-capping or a bias adds to a head
 _LAST_ROW = "kvchat.last_row"
+ROPE_SIDE = "kvchat.rope_side"
+"""The name of the offset into long RoPE's tables. A control takes its place."""
 
 
 def last_row(writer: GraphWriter) -> ir.Value:
@@ -149,6 +151,8 @@ def _steer(writer: GraphWriter) -> None:
         control = read_control(writer, controls[str(fed.name)])
         ir.convenience.replace_all_uses_with(fed, writer.op("Cast", control, to=fed.dtype))
         graph.inputs.remove(fed)
+    for side in [node.outputs[0] for node in graph if node.outputs[0].name == ROPE_SIDE]:
+        ir.convenience.replace_all_uses_with(side, read_control(writer, names.ROPE_OFFSET))
     wanted = read_control(writer, names.WANTED)
     ir.convenience.replace_all_uses_with(graph.initializers.pop(_LAST_ROW), wanted)
 

@@ -4,8 +4,8 @@ from typing import BinaryIO
 
 import onnx_ir as ir
 
+from kvchat.models.convert.balance import Projection
 from kvchat.models.convert.checkpoint import Checkpoint
-from kvchat.models.convert.graph.balance import Projection
 from kvchat.models.convert.graph.linear import Float32
 from kvchat.models.convert.graph.writer import CONTRIB, GraphWriter, declare
 

@@ -4,8 +4,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from kvchat.models.convert.balance import Projection
 from kvchat.models.convert.checkpoint import Floats
-from kvchat.models.convert.graph.balance import Projection
 from kvchat.models.convert.graph.writer import CONTRIB, GraphWriter, declare
 
 _INT4_BLOCK = 128  # Blocks of 32 have two thirds of the error, but take a fifth longer.
