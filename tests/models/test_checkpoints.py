@@ -48,8 +48,9 @@ def test_a_wrappers_prefix_changes_nothing(tiny, tmp_path, prefix):
     assert np.array_equal(logits(folder), logits(tiny()))
 
 
-def test_a_stale_vocab_size_changes_nothing(tiny, tmp_path):
-    assert np.array_equal(logits(changed(tiny(), tmp_path / "m", vocab_size=49152)), logits(tiny()))
+@pytest.mark.parametrize("stale", [{"vocab_size": 49152}, {"sliding_window": 8}])
+def test_a_stale_key_changes_nothing(tiny, tmp_path, stale):
+    assert np.array_equal(logits(changed(tiny(), tmp_path / "m", **stale)), logits(tiny()))
 
 
 @pytest.mark.parametrize(("outer", "family"), [("gemma3", "gemma3_text"), ("mistral3", "mistral")])
@@ -64,6 +65,12 @@ def test_the_text_model_is_taken_from_one_that_also_reads_images(tiny, tmp_path,
         json.dumps({"model_type": outer, "text_config": inner}), "utf-8"
     )
     assert np.array_equal(logits(folder), logits(tiny(family)))
+    layer = QUERY.replace("model.", "model.language_model.")
+    trained = {
+        f"{layer}.lora_{side}.default.weight": x for side, x in zip("AB", factors(), strict=True)
+    }
+    merged = logits(adapter(tmp_path / "lora", folder, trained))
+    assert np.array_equal(merged, logits(adapter(tmp_path / "plain", tiny(family))))
 
 
 @pytest.mark.parametrize(
@@ -72,6 +79,7 @@ def test_the_text_model_is_taken_from_one_that_also_reads_images(tiny, tmp_path,
         (lambda old: {k: v for k, v in old.items() if k != "lm_head.weight"}, {}, "lacks.*lm_head"),
         (lambda old: old | {f"{QUERY}.lora_A.default.weight": factors()[0]}, {}, "unmerged LoRA"),
         (lambda old: old | {"model.extra.weight": factors()[0]}, {}, "model.extra"),
+        (lambda old: old, {"num_hidden_layers": "2"}, "malformed"),
         (lambda old: old, {"attention_bias": True}, "lacks.*bias"),
         (lambda old: old, {"intermediate_size": 64}, "where its config means"),
         (lambda old: old, {"architectures": ["LlamaModel"]}, "LlamaModel, which can't chat"),
@@ -101,6 +109,9 @@ def test_a_lora_folder_is_merged_into_its_base(tiny, tmp_path, config, scale):
 @pytest.mark.parametrize(
     ("options", "named"),
     [
+        ({"tensors": {f"{QUERY}.lora_B.weight": factors()[1]}}, "doesn't fit"),
+        ({"tensors": {f"{QUERY}.lora_C.weight": factors()[1]}}, "doesn't fit"),
+        ({"base_model_name_or_path": "smollm3"}, "neither a folder nor a hub id"),
         ({"use_dora": True}, "use_dora"),
         ({"peft_type": "IA3"}, "IA3"),
         ({"init_lora_weights": "pissa"}, "pissa"),

@@ -151,7 +151,7 @@ def test_a_push_during_a_download_gives_files_of_one_revision(hub):
     assert folder.name == "feedface" * 5 and is_as_published(hub, folder)
 
 
-def test_a_revision_can_be_named_and_a_model_updated(hub):
+def test_a_revision_can_be_named_and_a_model_updated(hub, tmp_path):
     assert fetch(f"{REPO}@v1").name == hub.tags["v1"]
     invoke("pull", REPO)
     hub.commit = "feedface" * 5
@@ -160,6 +160,11 @@ def test_a_revision_can_be_named_and_a_model_updated(hub):
     invoke("pull", REPO, "--update")
     listing = invoke("models").stdout
     assert "feedfac" in listing and "c0ffee0" not in listing
+    hub.commit, hub.repos[REPO] = "badc0de5" * 5, shutil.copytree(hub.repos[REPO], tmp_path / "bad")
+    edit_json(hub.repos[REPO] / "config.json", lambda config: config.update(attention_bias=True))
+    with pytest.raises(SetupError, match="lacks the tensor"):
+        invoke("pull", REPO, "--update")
+    assert "feedfac" in invoke("models").stdout
     invoke("models", "--remove", REPO)
 
 

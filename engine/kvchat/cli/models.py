@@ -41,12 +41,12 @@ def _catalogue() -> list[list[str]]:
     from kvchat.models.catalogue import CATALOGUE
 
     room = psutil.virtual_memory().total * _SHARE_OF_MEMORY / 1e9
-    rows = [["Name", "Download", "Memory", "Fits here", "Can use", "Has run"]]
+    rows = [["Name", "Download", "Memory", "Fits here", "Can use", "Has run", "Hub id"]]
     for name, entry in CATALOGUE.items():
         sizes = [f"{entry.download_gb} GB", f"{entry.memory_gb} GB"]
         fits = "yes" if entry.memory_gb <= room else "no"
-        has_run = "yes" if entry.has_run else "only with random weights"
-        rows.append([name, *sizes, fits, ", ".join(entry.can) or "-", has_run])
+        has_run = "yes" if entry.has_run else "no"
+        rows.append([name, *sizes, fits, ", ".join(entry.can) or "-", has_run, entry.hub_id])
     return rows
 
 

@@ -138,7 +138,8 @@ class ReplyWriter:
             blank = piece[len(shown) :]
 
         await self._free_text(scanner, text, show, limit=budget, banned=banned)
-        self._decoder.write_markup("" if scanner.found else closer)
+        if not scanner.found:
+            self._decoder.write_markup(self._thinking.before_closer + closer)
         self._decoder.write_markup(self._thinking.resume)
 
     async def _answer(self, opener: str | None, text: str) -> None:

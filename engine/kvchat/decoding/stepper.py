@@ -108,6 +108,7 @@ class Stepper:
         fed = self.tokens[self.computed : end] + draft
         self._sequence.truncate(self.computed)
         self._sequence.reserve(end + len(draft))
+        is_prefill |= end < len(self.tokens)  # As when long RoPE's switch makes all run again.
         self._rows = await Feed(self._sequence, fed, len(draft) + 1, self._exact, is_prefill)
         if self._drafter and self._sequence.last_pass_feeds == 1:
             self._drafter.stats.record_pass(end, len(fed), self._sequence.last_pass_seconds)

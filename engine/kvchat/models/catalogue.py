@@ -1,5 +1,6 @@
 """A few models to choose from, and short names for them and for those that are installed."""
 
+import re
 from dataclasses import dataclass
 from os.path import exists, expanduser
 
@@ -39,9 +40,11 @@ def full_name(name: str) -> str:
         return name
     if wanted in CATALOGUE:
         return CATALOGUE[wanted].hub_id
+    # Only whole words count.
+    ending = re.compile(rf"[-_/\\]{re.escape(wanted)}$", re.IGNORECASE)
     installed = {model.name for model in stored_models()}
     for known in (installed, {entry.hub_id for entry in CATALOGUE.values()}):
-        matches = sorted(full for full in known if full.lower().endswith(wanted))
+        matches = sorted(filter(ending.search, known))
         if len(matches) == 1:
             return matches[0]
         if matches:

@@ -28,18 +28,13 @@ def prepare(
 
     With `update`, ask the hub whether it has changed.
     """
-    origin = _Origin(model, options, on_progress)
-    if update and not origin.local:
-        revision = source.revision_of(origin.fetch(fresh=True))
-        if any(
-            old.name == origin.name and old.revision != revision for old in store.stored_models()
-        ):
-            store.remove(origin.name)
+    origin = _Origin(
+        model if isinstance(model, Path) else catalogue.full_name(model), options, on_progress
+    )
     if options.uses_transformers:
-        return StoredModel(
-            origin.name, READY if options.provider == "cuda" else "fp32", origin.fetch()
-        )
-    stored = _for_oga(origin, options, on_progress, inspect)
+        precision = READY if options.provider == "cuda" else "fp32"
+        return StoredModel(origin.name, precision, origin.fetch(fresh=update))
+    stored = _for_oga(origin, options, on_progress, inspect, update=update)
     amd = Profile.read(stored.folder).amd
     providers.check_kind(origin.name, options, amd.kind if amd else None)
     return stored
@@ -49,7 +44,6 @@ class _Origin:
     """A folder, or a place on the hub."""
 
     def __init__(self, model: str | Path, options: EngineOptions, on_progress: OnProgress) -> None:
-        model = model if isinstance(model, Path) else catalogue.full_name(model)
         self.local = source.local_folder(model)
         self.name = str(self.local or model)
         self._options = options
@@ -68,14 +62,18 @@ class _Origin:
             return None
         if not (base := config.get("base_model_name_or_path")):
             raise SetupError(f"{self.name} is an adapter that names no base_model_name_or_path.")
-        if config.get("revision") and not Path(base).is_dir():
+        # Older versions of unsloth put their own name there.
+        if config.get("revision") not in (None, "", "unsloth") and not Path(base).is_dir():
             base += f"@{config['revision']}"
         try:
             found = _Origin(base, self._options, self._on_progress).fetch()
             if not (found / "config.json").exists() or (found / source.GENAI_CONFIG).exists():
                 raise SetupError("That is not a whole checkpoint.")
         except SetupError as error:
-            raise SetupError(f"{self.name} is an adapter for {base}. {error}") from None
+            raise SetupError(
+                f"{self.name} is an adapter for {base}. {error} For an adapter, that means "
+                "setting base_model_name_or_path in its adapter_config.json."
+            ) from None
         return found
 
     def _check(self, config: dict[str, Any] | None) -> None:
@@ -96,17 +94,26 @@ class _Origin:
 
 
 def _for_oga(
-    origin: _Origin, options: EngineOptions, on_progress: OnProgress, inspect: Inspect
+    origin: _Origin,
+    options: EngineOptions,
+    on_progress: OnProgress,
+    inspect: Inspect,
+    *,
+    update: bool,
 ) -> StoredModel:
     name, local = origin.name, origin.local
     stamp = store.fingerprint(local) if local else ""
     accelerator = providers.ACCELERATORS.get(options.provider or "cpu")
     converted = f"{options.precision}-{options.provider}" if accelerator else options.precision
-    for variant in (converted, READY):
-        if found := store.open_stored(store.folder_for(name, variant, stamp)):
-            return found
+    folders = (store.folder_for(name, variant, stamp) for variant in (converted, READY))
+    found = next(filter(None, map(store.open_stored, folders)), None)
+    if found and not update:
+        return found
 
-    fetched = origin.fetch()
+    fetched = origin.fetch(fresh=update)
+    revision = "" if local else source.revision_of(fetched)
+    if found and found.revision == revision:
+        return found
     base = origin.base_of(fetched)
     original, adapter = (base, fetched) if base else (fetched, None)
 
@@ -130,10 +137,12 @@ def _for_oga(
         inspect(folder, precision)
         return precision
 
-    revision = "" if local else source.revision_of(fetched)
     try:
         folder = store.folder_for(name, READY if ready else converted, stamp)
-        return store.create(folder, name, fill, revision)
+        stored = store.create(folder, name, fill, revision)
+        if update:
+            store.remove_other_revisions(stored)
+        return stored
     except OSError as error:
         raise SetupError(
             f"Can't store {name} in {home('models')}: {error.strerror or error}. "

@@ -146,7 +146,8 @@ def _model_subfolder(files: Collection[str], name: str) -> str:
     if len(ready) == 1:
         return f"{ready[0]}/"
     if ready:
-        choices = "".join(f"\n  {name}/{folder}" for folder in sorted(ready))
+        place, at, revision = name.partition("@") if _HUB_ID.fullmatch(name) else (name, "", "")
+        choices = "".join(f"\n  {place}/{folder}{at}{revision}" for folder in sorted(ready))
         raise SetupError(f"{name} holds several models. Name one:{choices}")
     if any(re.fullmatch(r"(pytorch|adapter)_model.*\.bin", file) for file in files):
         raise SetupError(
@@ -178,8 +179,13 @@ def weight_files(folder: Path) -> list[Path]:
 def _cached_checkpoint(place: _Place) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    name = f"{place.prefix}config.json"
-    config = try_to_load_from_cache(place.repo, name, revision=place.revision)
+    def cached(name: str) -> Any:
+        return try_to_load_from_cache(place.repo, place.prefix + name, revision=place.revision)
+
+    adapter = [cached(ADAPTER_CONFIG), cached(ADAPTER_WEIGHTS)]
+    if all(isinstance(file, str) and _is_whole(Path(file)) for file in adapter):
+        return Path(adapter[0]).parent
+    config = cached("config.json")
     if not isinstance(config, str):
         return None
     folder = Path(config).parent

@@ -53,6 +53,14 @@ def remove(name: str) -> list[StoredModel]:
     return doomed
 
 
+def remove_other_revisions(kept: StoredModel) -> None:
+    """Those at other precisions are made again when they are wanted."""
+    for model in stored_models():
+        if model.name == kept.name and model.revision != kept.revision:
+            with deleting(model.folder):
+                shutil.rmtree(model.folder)
+
+
 def fingerprint(folder: Path) -> str:
     """Changes whenever a file of the model does, but not with the notes and logs beside it."""
     own = (file for file in folder.iterdir() if file.is_file() and not _NOTES.search(file.name))
@@ -66,11 +74,14 @@ def create(folder: Path, name: str, fill: Callable[[Path], str], revision: str) 
     folder.parent.mkdir(parents=True, exist_ok=True)
     family = folder.name.rpartition("-")[0]
     with FileLock(folder.with_name(f"{family}.lock")):
-        if found := open_stored(folder):  # Another process made it while this one waited.
+        found = open_stored(folder)
+        if found and found.revision == revision:  # Another process made it while this one waited.
             return found
-        # Whatever else is here is outdated, damaged, or was left by a killed process.
+        # Whatever else is here is outdated, damaged, or was left by a killed process. A whole
+        # model of another revision stays until its successor is ready.
         for leftover in folder.parent.glob(f"{family}-*"):
-            shutil.rmtree(leftover, ignore_errors=True)
+            if not (found and leftover == folder):
+                shutil.rmtree(leftover, ignore_errors=True)
         unfinished = folder.with_name(f"{folder.name}.partial")
         unfinished.mkdir()
         try:
@@ -83,6 +94,7 @@ def create(folder: Path, name: str, fill: Callable[[Path], str], revision: str) 
                 "files": _sizes(unfinished),
             }
             (unfinished / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
+            shutil.rmtree(folder, ignore_errors=True)
             unfinished.rename(folder)
         finally:
             shutil.rmtree(unfinished, ignore_errors=True)

@@ -17,9 +17,11 @@ class ThinkingMarkup:
     """What always follows the closer."""
     answer: str = ""
     """What opens the answer, where it has an opener."""
+    before_closer: str = ""
+    """What the model would end a thought with. One that is cut short without it derails."""
 
 
-THINK_TAGS = ThinkingMarkup(("<think>",), "</think>")
+THINK_TAGS = ThinkingMarkup(("<think>",), "</think>", before_closer="\n")
 CHANNELS = ThinkingMarkup(
     openers=("<|channel|>analysis<|message|>", "<|channel|>commentary<|message|>"),
     closer="<|end|>",

@@ -23,13 +23,9 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _WRAPPERS = re.compile(
     r"(?<![^.])(_orig_mod|module|base_model\.model|base_layer|_\w+_wrapped_module)\."
 )
-_TEXT_MODEL = {
-    "language_model.model.": "model.",
-    "language_model.lm_head.": "lm_head.",
-    "model.language_model.": "model.",
-    "model.text_model.": "model.",
-    "lm_head.": "lm_head.",
-}
+# Where a model that also reads images keeps its decoder, by the version of transformers.
+_TEXT_MODEL = re.compile(r"^(language_model\.model|model\.language_model|model\.text_model)\.")
+_VISION = re.compile(r"(model\.)?(vision_tower|vision_model|multi_modal_projector|connector)\.")
 
 
 class Tensor(NamedTuple):
@@ -50,14 +46,9 @@ class Checkpoint:
         return {name: tensor.shape for name, tensor in self.tensors.items()}
 
     def text_model(self) -> "Checkpoint":
-        """Of a model that also reads images: the tensors of its decoder, under the usual names."""
+        """Of a model that also reads images: all tensors but those for the images."""
         part = copy(self)
-        part.tensors = {
-            new + name.removeprefix(old): tensor
-            for old, new in _TEXT_MODEL.items()
-            for name, tensor in self.tensors.items()
-            if name.startswith(old)
-        }
+        part.tensors = {name: one for name, one in self.tensors.items() if not _VISION.match(name)}
         return part
 
     def __contains__(self, name: str) -> bool:
@@ -80,9 +71,16 @@ def tensors_in(path: Path) -> dict[str, Tensor]:
             f"{path} is missing or damaged ({error}). Download or copy it again."
         ) from None
     return {
-        _WRAPPERS.sub("", name): Tensor(tuple(shape), partial(_read, path, name))
+        _bare_name(name): Tensor(tuple(shape), partial(_read, path, name))
         for name, shape in shapes.items()
     }
+
+
+def _bare_name(name: str) -> str:
+    name = _TEXT_MODEL.sub("model.", _WRAPPERS.sub("", name))
+    if vision := _VISION.match(name):
+        return f"model.{name[vision.start(2) :]}"
+    return name.removeprefix("language_model.")
 
 
 def _read(path: Path, name: str) -> Floats:

@@ -59,6 +59,9 @@ def from_checkpoint(
     _copy_text_files(original, folder)
     if adapter:
         lora.merge(checkpoint, adapter)
+        if optional_json(adapter / "tokenizer_config.json").get("chat_template"):
+            for outranking in folder.glob("chat_template.*"):
+                outranking.unlink()
         _copy_text_files(adapter, folder)
     family = checkpoint.config["model_type"]
     text = checkpoint.text_model() if family in families.WITH_A_TEXT_MODEL else checkpoint

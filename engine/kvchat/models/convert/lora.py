@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,9 @@ from kvchat.core.files import read_json
 from kvchat.models.convert.checkpoint import EMBEDDING, HEAD, Checkpoint, Floats, Tensor, tensors_in
 from kvchat.models.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
-_FACTOR = re.compile(r"(?P<layer>.+)\.lora_(?P<embedding>embedding_)?A(\.weight)?")
+_FACTOR = re.compile(
+    r"(?P<layer>.+)\.lora_(?P<embedding>embedding_)?(?P<side>[AB])(\.default)?(\.weight)?"
+)
 _VARIANTS = (
     "use_dora",
     "use_qalora",
@@ -40,25 +43,37 @@ def check_adapter(config: dict[str, Any], name: str) -> None:
 
 
 def merge(checkpoint: Checkpoint, folder: Path) -> None:
+    """Every tensor of the adapter is used, or the adapter is refused."""
     config, tensors = read_json(folder / ADAPTER_CONFIG), checkpoint.tensors
     trained = tensors_in(folder / ADAPTER_WEIGHTS)
+    if not trained:
+        raise SetupError(f"The adapter in {folder} has no tensors. Save it again.")
     changes_a_table = any(name.startswith(("lm_head.", "model.embed_tokens.")) for name in trained)
     if changes_a_table and EMBEDDING in tensors and not config.get("ensure_weight_tying"):
         tensors.setdefault(HEAD, tensors[EMBEDDING])  # PEFT changes one without the other.
-    # Any other tensor was trained whole, and takes the place of the base's.
-    tensors |= {name: tensor for name, tensor in trained.items() if ".lora_" not in name}
-    for factor in filter(None, map(_FACTOR.fullmatch, trained)):
-        layer, is_table = factor["layer"], bool(factor["embedding"])
-        down, up = trained[factor[0]], trained.get(re.sub(r"A(?=(\.weight)?$)", "B", factor[0]))
-        base = tensors.get(f"{layer}.weight")
-        shape = up and (up.shape[0], down.shape[1])
-        if not (base and up and shape and base.shape == (shape[::-1] if is_table else shape)):
-            raise SetupError(
-                f"The adapter in {folder} doesn't fit {layer} of {checkpoint.folder}. "
-                f"Check base_model_name_or_path in its {ADAPTER_CONFIG}."
-            )
+    factors: defaultdict[tuple[str, bool], dict[str, Tensor]] = defaultdict(dict)
+    for name, tensor in trained.items():
+        if factor := _FACTOR.fullmatch(name):
+            factors[factor["layer"], bool(factor["embedding"])][factor["side"]] = tensor
+        elif name in tensors or name == HEAD:  # It was trained whole.
+            tensors[name] = tensor
+        else:
+            raise _misfit(folder, name, checkpoint)
+    for (layer, is_table), sides in factors.items():
+        base, down, up = tensors.get(f"{layer}.weight"), sides.get("A"), sides.get("B")
+        if not (base and down and up):
+            raise _misfit(folder, layer, checkpoint)
+        if (up.shape[0], down.shape[1]) != (base.shape[::-1] if is_table else base.shape):
+            raise _misfit(folder, layer, checkpoint)
         read = partial(_merged, base, up, down, _scale(config, layer, down.shape[0]), is_table)
         tensors[f"{layer}.weight"] = Tensor(base.shape, read)
+
+
+def _misfit(folder: Path, name: str, checkpoint: Checkpoint) -> SetupError:
+    return SetupError(
+        f"The adapter in {folder} doesn't fit {checkpoint.folder} at {name}. "
+        f"Check base_model_name_or_path in its {ADAPTER_CONFIG}."
+    )
 
 
 def _scale(config: dict[str, Any], layer: str, rank: int) -> float:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from kvchat.core.errors import SetupError
 from kvchat.models.convert.architecture import Architecture
 from kvchat.models.convert.config import Config, UnsupportedError
 from kvchat.models.convert.families import (
@@ -71,7 +72,13 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
 
 def describe(values: dict[str, Any]) -> Architecture:
     """Raises UnsupportedError unless every key that may affect the arithmetic is accounted for."""
-    values = text_config(values)
+    try:
+        return _describe(text_config(values))
+    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
+        raise SetupError(f"This model's config.json has a malformed value: {error}.") from None
+
+
+def _describe(values: dict[str, Any]) -> Architecture:
     if (family := FAMILIES.get(values.get("model_type", ""))) is None:
         raise UnsupportedError(f"model type {values.get('model_type')}")
     config = Config(values, family.DEFAULTS)

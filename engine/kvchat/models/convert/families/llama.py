@@ -35,6 +35,8 @@ _FULL_ATTENTION = ("full_attention", "attention")
 
 
 def describe(config: Config) -> Architecture:
+    # A model that was recast as a Llama keeps these, and transformers pays them no heed.
+    config.ignore("sliding_window", "use_sliding_window", "max_window_layers")
     if set(config.get("layer_types") or ()) - set(_FULL_ATTENTION):
         raise UnsupportedError("layers other than full attention")
     return decoder(config, [Layer(rope(config))] * config["num_hidden_layers"])
@@ -96,4 +98,8 @@ def sliding_layers(config: Config, usual: list[bool]) -> list[bool]:
     kinds = config.get("layer_types")
     if set(kinds or ()) - {"sliding_attention", *_FULL_ATTENTION}:
         raise UnsupportedError("layers other than attention")
-    return [kind == "sliding_attention" for kind in kinds] if kinds else usual
+    if not kinds:
+        return usual
+    if len(set(kinds)) == 1:  # Its length is often stale, in a model that was pruned or stacked.
+        kinds = kinds[:1] * len(usual)
+    return [kind == "sliding_attention" for kind in kinds]
