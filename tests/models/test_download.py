@@ -132,6 +132,7 @@ def test_a_download_first_says_what_it_is_and_how_large(hub):
     progress, sizes = [], [file.stat().st_size for file in hub.repos[REPO].iterdir()]
     download(REPO, lambda step: progress.append((step, list(hub.fetched))))
     first, fetched = progress[0]
+    assert first.announcement == f"Downloading {REPO}, which has {round(sum(sizes) / 1e6)} MB."
     assert (first.subject, first.done, first.total, fetched) == (
         REPO,
         0,

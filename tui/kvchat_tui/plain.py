@@ -140,11 +140,12 @@ class PlainFront:
                 self.note(f"[{' · '.join(parts)}]")
 
     def _progress(self, progress: Progress) -> None:
+        is_slow = progress.stage in ("download", "convert") and not sys.stderr.isatty()
+        if progress.stage != self._stage and (progress.subject or is_slow):
+            self.note(progress.announcement)
         if sys.stderr.isatty():
             share = f" {progress.done / progress.total:.0%}" if progress.total else "…"
             self._write("progress", f"\r{progress.label + share:30}")
-        elif progress.stage in ("download", "convert") and progress.stage != self._stage:
-            self.note(f"{progress.label} the model...")
         self._stage = progress.stage
 
     def _write(self, kind: str, text: str) -> None:

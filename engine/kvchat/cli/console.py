@@ -87,11 +87,8 @@ class ProgressBar:
         if progress.stage != self._stage:
             self.clear()
             self._stage, self._since = progress.stage, monotonic()
-            if progress.subject:
-                size = f"{progress.total / 1e6:,.0f} MB"
-                tell(f"{progress.label} {progress.subject}, which has {size}.")
-            elif slow and not sys.stderr.isatty():
-                tell(f"{progress.label} the model...")
+            if progress.subject or (slow and not sys.stderr.isatty()):
+                tell(progress.announcement)
         if sys.stderr.isatty() and (slow or monotonic() - self._since > 0.3):
             display = self._display = self._display or _start_display(progress)
             display.update(

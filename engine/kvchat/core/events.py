@@ -145,6 +145,13 @@ class Progress:
             "prefill": "Reading the prompt",
         }[self.stage]
 
+    @property
+    def announcement(self) -> str:
+        """A line for when a download or a conversion begins."""
+        if self.subject:
+            return f"{self.label} {self.subject}, which has {self.total / 1e6:,.0f} MB."
+        return f"{self.label} the model..."
+
 
 @dataclass(frozen=True)
 class Started:

@@ -203,7 +203,8 @@ class Runtime(ABC):
     """None for a model that reads only text."""
 
     @abstractmethod
-    def open(self, window: int) -> Sequence: ...
+    def open(self, window: int) -> Sequence:
+        """The sequence works for as long as the runtime is kept."""
 
     def run(self, feeds: list[Feed]) -> list[Logits | Exception]:
         """The logits for each feed, or its failure, which the other feeds don't share."""

@@ -23,7 +23,8 @@ class DraftModel:
 
     def __init__(self, runtime: Runtime, window: int) -> None:
         self._window = min(window, runtime.profile.context)
-        self._sequence = runtime.open(self._window)
+        self._runtime = runtime
+        self._sequence = self._runtime.open(self._window)
         self._forgone = 0
 
     def guess(self, tokens: list[int], looked_up: list[Guess]) -> Iterator[Guess]:

@@ -34,7 +34,8 @@ def check_adapter(config: dict[str, Any], name: str) -> None:
     start = str(config.get("init_lora_weights"))
     kinds = [key for key in _VARIANTS if config.get(key)]
     kinds += [start] if start.startswith(_CHANGING_THE_BASE) else []
-    kinds += [config["peft_type"]] if config.get("peft_type", "LORA") != "LORA" else []
+    method = str(config.get("peft_type")).strip()
+    kinds += [f"the peft_type '{method}'"] if method.upper() != "LORA" else []
     if kinds:
         raise SetupError(
             f"{name} is an adapter with {kinds[0]}, and kvchat merges only plain LoRA. "

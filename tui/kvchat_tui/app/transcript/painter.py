@@ -134,7 +134,7 @@ class Painter:
         colors = self.colors
         spans = [
             (f"{_SPINNER[beat % len(_SPINNER)]} ", colors.accent),
-            (progress.label, colors.muted),
+            (f"{progress.label} {progress.subject}".strip(), colors.muted),
         ]
         if progress.total:
             done = _BAR_CELLS * min(progress.done, progress.total) // progress.total
