@@ -148,9 +148,9 @@ class Progress:
     @property
     def announcement(self) -> str:
         """A line for when a download or a conversion begins."""
-        if self.subject:
+        if self.subject and self.total:  # Some mirrors of the hub list no sizes.
             return f"{self.label} {self.subject}, which has {self.total / 1e6:,.0f} MB."
-        return f"{self.label} the model..."
+        return f"{self.label} {self.subject or 'the model'}..."
 
 
 @dataclass(frozen=True)
