@@ -8,8 +8,7 @@ import onnx_ir as ir
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from kvchat import Chat, Engine, Request, Settings, SetupError
-from kvchat.core.events import final_reply
+from kvchat import Chat, Engine, SetupError
 from kvchat.core.options import EngineOptions
 from kvchat.models.control_names import REFERENCE
 from kvchat.models.convert import builder
@@ -18,7 +17,13 @@ from kvchat.models.prepare import prepare
 from kvchat.models.profile import Profile
 from kvchat.runtime.agreement import check_agreement
 from support import oracle
-from support.tiny import agrees, edited_conversation, make_ready, reference
+from support.tiny import (
+    agrees,
+    check_both_sides_of_the_switch,
+    edited_conversation,
+    make_ready,
+    reference,
+)
 
 FAMILIES = ("gpt_oss", "lfm2")
 
@@ -75,15 +80,8 @@ def test_a_model_with_recurrent_state_rebuilds_and_says_why(load):
 
 def test_a_ready_model_is_right_on_both_sides_of_long_ropes_switch(tiny, tmp_path):
     shutil.copy(tiny("phi3") / "config.json", make_ready(tiny("phi3"), tmp_path / "ready"))
-    oracle, settings = reference(tiny("phi3")), Settings(max_tokens=4, temperature=0, chunk_size=8)
     with Engine(tmp_path / "ready", threads=1) as engine:
-        prompts = (tuple(range(100, 100 + length)) for length in (20, 31, 50, 32, 33, 28, 60))
-        replies = [
-            final_reply(engine.generate(Request(raw=ids, settings=settings))) for ids in prompts
-        ]
-    assert [agrees(oracle, reply) for reply in replies] == [True] * 7
-    assert replies[1].reused_tokens == 20
-    assert "long RoPE" in replies[3].cache_reason
+        check_both_sides_of_the_switch(engine, tiny("phi3"))
 
 
 def test_a_checkpoint_for_a_gpu_is_built_for_that_provider(built):

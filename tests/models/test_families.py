@@ -5,13 +5,12 @@ import dataclasses
 import numpy as np
 import pytest
 
-from kvchat import Chat, Engine, Request, Settings
-from kvchat.core.events import final_reply
+from kvchat import Chat, Engine
 from kvchat.models.convert import families
 from kvchat.models.convert.config import Config, UnsupportedError
 from kvchat.runtime.base import Feed
 from support import oracle
-from support.tiny import agrees, edited_conversation, reference
+from support.tiny import agrees, check_both_sides_of_the_switch, edited_conversation, reference
 
 IDS = np.random.default_rng(0).integers(20, 40_000, 80).tolist()
 TRAINED = {"original_max_position_embeddings": 32, "rope_theta": 500.0}
@@ -111,15 +110,8 @@ def test_an_edited_chat_is_warm_and_right(tiny, name, disable):
 
 @pytest.mark.parametrize("disable", [(), "snapshots"])
 def test_long_rope_is_right_on_both_sides_of_its_switch(tiny, disable):
-    model, settings = reference(tiny("phi3")), Settings(max_tokens=4, temperature=0, chunk_size=8)
     with Engine(tiny("phi3"), precision="fp32", disable=disable) as engine:
-        prompts = (tuple(range(100, 100 + length)) for length in (20, 31, 50, 32, 33, 28, 60))
-        replies = [
-            final_reply(engine.generate(Request(raw=ids, settings=settings))) for ids in prompts
-        ]
-    assert [agrees(model, reply) for reply in replies] == [True] * 7
-    assert replies[1].reused_tokens == 20
-    assert "long RoPE" in replies[3].cache_reason
+        check_both_sides_of_the_switch(engine, tiny("phi3"))
 
 
 def test_a_snapshot_is_used_only_on_its_own_side_of_the_switch(tiny):

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer
 
-from kvchat import Chat, Message
+from kvchat import Chat, Message, Request, Settings
+from kvchat.core.events import final_reply
 from kvchat.models.convert import builder
 from kvchat.models.source import download
 from support import SMALL
@@ -135,6 +136,16 @@ def edited_conversation(engine, **settings):
     chat.messages[2] = Message("user", "And what is seven?")
     replies.append(chat.ask("Four?"))
     return [*replies, Chat(engine, "Hi.", **settings).ask("Five?")]
+
+
+def check_both_sides_of_the_switch(engine, checkpoint):
+    """For a model whose long RoPE switches after 32 tokens."""
+    model, settings = reference(checkpoint), Settings(max_tokens=4, temperature=0, chunk_size=8)
+    prompts = (tuple(range(100, 100 + length)) for length in (20, 31, 50, 32, 33, 28, 60))
+    replies = [final_reply(engine.generate(Request(raw=ids, settings=settings))) for ids in prompts]
+    assert [agrees(model, reply) for reply in replies] == [True] * 7
+    assert replies[1].reused_tokens == 20
+    assert "long RoPE" in replies[3].cache_reason
 
 
 def edit_json(path: Path, change):

@@ -77,8 +77,9 @@ class Scheduler:
         self.tidy()
 
     def _has_room(self, length: int = 0, adapter: Adapter | None = None) -> bool:
-        if not self._runtime.has_room(length, adapter):
-            self._close_idle()
+        if self._runtime.has_room(length, adapter):
+            return True
+        self._close_idle()
         return self._runtime.has_room(length, adapter)
 
     def _sort_out(self) -> None:
@@ -113,7 +114,7 @@ class Scheduler:
             self._waiting.insert(0, latest)
 
     def _share_prefill(self, planned: list[Job]) -> None:
-        """Cut the prompts' chunks, so that the pass takes at most about five usual steps.
+        """Cut the prompts' chunks, so that the pass takes at most about six usual steps.
 
         The budget is in tokens at the start of a sequence. Attention makes later ones dearer: one
         after as many tokens as the model is wide counts twice. Prompts get equal shares, and what

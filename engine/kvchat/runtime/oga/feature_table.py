@@ -55,10 +55,9 @@ class FeatureTable:
         tokenizer = Tokenizer.from_buffer((self._profile.folder / "tokenizer.json").read_bytes())
         ids = tokenizer.encode(self._tiling.spell(grid), add_special_tokens=False).ids
         placeholder = tokenizer.token_to_id(MARKER)
-        places = [
-            at - ids.index(placeholder) for at, token in enumerate(ids) if token == placeholder
-        ]
-        return ids, {at: divmod(number, self._tiling.rows) for number, at in enumerate(places)}
+        places = [at for at, token in enumerate(ids) if token == placeholder]
+        rows = self._tiling.rows
+        return ids, {at - places[0]: divmod(number, rows) for number, at in enumerate(places)}
 
     def _encode(self, image: Image, tile: int) -> NDArray[np.float32]:
         mean, deviation = self._layout["mean"], self._layout["deviation"]

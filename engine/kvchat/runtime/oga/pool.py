@@ -126,7 +126,7 @@ class Pool:
                 self._empty(slots)
 
     def run(self, feeds: list[Feed]) -> list[Logits | Exception]:
-        """See Runtime.run."""
+        """See Runtime.run. Only for a pool that `batches`."""
         outcomes: dict[Sequence, Logits | Exception] = {}
         for group in self._shared_passes(feeds):
             began = perf_counter()
@@ -179,7 +179,7 @@ class Pool:
 
     def _shared_passes(self, feeds: list[Feed]) -> Iterator[list[Feed]]:
         """Groups of feeds that can each be one pass."""
-        if len(feeds) < 2 or not self._batches:
+        if len(feeds) < 2:
             return
         for feed in feeds * 2:  # Twice, since making room for one may park another.
             with suppress(Exception):
